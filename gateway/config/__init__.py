@@ -1,0 +1,1 @@
+"""The settings: their schema, loading and watching."""

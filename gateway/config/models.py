@@ -1,0 +1,152 @@
+"""Settings of a model and its replicas."""
+
+import re
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    SecretStr,
+    ValidationInfo,
+    model_validator,
+)
+
+from gateway.config.cache import ModelCacheConfig
+from gateway.config.pool import HealthConfig, QueueConfig, RetryConfig
+from gateway.config.tool_format import ToolFormatConfig
+from gateway.config.values import Count, Duration, RelativePath, Section, config_folder
+
+Api = Literal["auto", "openai", "chat", "completions", "triton", "kserve"]
+Engine = Literal[
+    "auto",
+    "vllm",
+    "sglang",
+    "llama.cpp",
+    "ollama",
+    "generic",
+    "triton-vllm",
+    "triton-trtllm",
+    "triton-llmapi",
+]
+
+
+def _base_url(text: str) -> str:
+    text = text.strip()
+    parts = urlsplit(text if "://" in text else f"http://{text}")
+    if parts.scheme not in ("http", "https") or not parts.hostname or re.search(r"\s", text):
+        raise ValueError("expected an http or https URL, such as http://gpu-1:8000")
+    if parts.username is not None or parts.query or parts.fragment:
+        raise ValueError("expected a URL without credentials or a query; use api_key or headers")
+    if parts.port == 0:
+        raise ValueError("expected a port from 1 to 65535")
+    return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
+
+
+def _hub_id_or_folder(text: str, info: ValidationInfo) -> str:
+    folder = (config_folder(info) / text).absolute()
+    return str(folder) if folder.exists() or text.startswith((".", "/")) else text
+
+
+class ReplicaConfig(Section):
+    url: Annotated[str, AfterValidator(_base_url)]
+    """The server's address, with or without a scheme or `/v1`."""
+    api: Api | None = None
+    """Overrides the model's `api`."""
+    engine: Engine | None = None
+    """Overrides the model's `engine`."""
+    model: str | None = None
+    """Overrides the model's `model`."""
+    weight: Annotated[float, Field(ge=0)] = 1
+    """Its share of the requests. 0 drains it."""
+    api_key: SecretStr | None = None
+    """Sent to the replica as a bearer token."""
+    headers: dict[str, SecretStr] = {}
+    """Sent to the replica with every request."""
+    resolve: bool | None = None
+    """Treat each address of the host name as a replica. Default: for plain HTTP, off loopback."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_url(cls, value: object) -> object:
+        return {"url": value} if isinstance(value, str) else value
+
+
+class Timeouts(Section):
+    connect: Duration = 2
+    """To open a connection."""
+    first_token: Duration = 120
+    """From sending a streamed request to its first token."""
+    idle: Duration = 60
+    """Between two events of a stream."""
+    total: Duration = 3600
+    """For the whole answer, retries included."""
+
+
+class TritonConfig(Section):
+    text: Literal["auto", "deltas", "cumulative"] = "auto"
+    """Whether each streamed event holds new text or all so far. `auto` goes by the dialect."""
+    keeps_special_tokens: bool = False
+    """Say that a TensorRT-LLM model is deployed with `skip_special_tokens: false`."""
+
+
+class KServeConfig(Section):
+    output: str | None = None
+    """The output tensor to read, where a model has several."""
+    pooling: Literal["auto", "mean", "cls", "last"] = "auto"
+    """How token vectors become one embedding. `auto` reads the model's own files, else mean."""
+    normalize: bool = True
+    """Scale embeddings to length 1."""
+    activation: Literal["auto", "softmax", "sigmoid", "none"] = "auto"
+    """What turns logits into probabilities. `auto`: sigmoid for one label or multi-label models."""
+
+
+class ModelConfig(Section):
+    backends: Annotated[
+        list[ReplicaConfig],
+        Field(min_length=1),
+        BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    ]
+    """The replicas: each a URL, or a mapping with one."""
+    api: Api = "auto"
+    """What the replicas speak. `openai` means both the chat and the completions route."""
+    engine: Engine = "auto"
+    """The product behind that API, which decides the quirks to work around."""
+    model: str | None = None
+    """Its name on the replicas. Default: the name here, or the only model that a replica has."""
+    tokenizer: Annotated[str, AfterValidator(_hub_id_or_folder)] | None = None
+    """A Hugging Face id or a folder: gives the chat template, special tokens and token counts."""
+    chat_template: RelativePath | None = None
+    """A Jinja file that overrides the tokenizer's template."""
+    tool_format: str | ToolFormatConfig = "auto"
+    """How the model writes tool calls: `auto`, `prompt`, a format's name, or a description."""
+    context_length: Count | None = None
+    """Default: asked of the replica, else read from the model's `config.json`."""
+    default_max_tokens: Count = 4096
+    """The limit sent when neither the client nor the known context gives one."""
+    system_prompt: str | None = None
+    """Added to conversations that have no system message."""
+    control_tokens: Literal["escape", "allow", "reject"] = "escape"
+    """What to do with turn markers typed in user and tool messages."""
+    balance: Literal["round_robin", "least_busy", "prefix"] = "round_robin"
+    """How a replica is chosen."""
+    max_concurrency: Count | None = None
+    """Requests that each worker sends to one replica at a time. Default: unlimited."""
+    timeouts: Timeouts = Timeouts()
+    queue: QueueConfig = QueueConfig()
+    health: HealthConfig = HealthConfig()
+    retry: RetryConfig = RetryConfig()
+    cache: ModelCacheConfig = ModelCacheConfig()
+    defaults: dict[str, Any] = {}
+    """Request fields used where the client gives none."""
+    drop_params: list[str] = []
+    """Request fields to leave out, and name in `x-gateway-dropped`."""
+    fallback: list[str] = []
+    """Models to try, in order, when this one's replicas fail."""
+    revision: str = ""
+    """Change it when the weights change, to leave old cache entries behind."""
+    labels: list[str] | None = None
+    """A classifier's labels. Default: `id2label` in the model's `config.json`."""
+    triton: TritonConfig = TritonConfig()
+    kserve: KServeConfig = KServeConfig()

@@ -1,0 +1,26 @@
+"""Settings of a pool's health checks, queue and retries."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from gateway.config.values import Duration, Section
+
+
+class HealthConfig(Section):
+    interval: Duration = 2
+    """Time between two probes of a replica."""
+    timeout: Duration = 3
+    """How long a probe waits for its answer."""
+
+
+class QueueConfig(Section):
+    size: Annotated[int, Field(ge=0)] = 1024
+    """Requests that may wait while every replica is at `max_concurrency`. More get a 429."""
+    timeout: Duration = 60
+    """The longest wait in the queue, after which a request gets a 429."""
+
+
+class RetryConfig(Section):
+    budget: Annotated[float, Field(ge=0)] = 0.2
+    """Retries allowed, as a share of recent requests."""

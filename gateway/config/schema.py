@@ -1,0 +1,78 @@
+"""The whole of `config.yaml`."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from gateway.config.cache import CacheConfig, RedisConfig
+from gateway.config.keys import KeyConfig
+from gateway.config.models import ModelConfig
+from gateway.config.observe import LogConfig, TracingConfig
+from gateway.config.values import Count, Duration, RelativePath, Section, Size
+
+
+class ServerConfig(Section):
+    host: str = "127.0.0.1"
+    """The address to listen on."""
+    port: Annotated[int, Field(ge=0, le=65535)] = 4000
+    """The port to listen on."""
+    workers: Count = 1
+    """Processes that serve requests."""
+    max_body: Size = 32 * 2**20
+    """The largest request body, before and after decompression."""
+    heartbeat: Duration = 15
+    """A stream that has been silent for this long gets a keep-alive."""
+    shutdown_grace: Duration = 120
+    """How long answers under way may take to finish after SIGTERM."""
+    cors_origins: list[str] = []
+    """Web origins that may call the gateway from a browser; `*` for any."""
+
+
+class Limits(Section):
+    request_time: Duration = 60
+    """The time that a client may take to send its request."""
+    json_depth: Annotated[int, Field(ge=8, le=200)] = 100
+    """How deeply a request's JSON may nest."""
+    messages: Count = 20_000
+    """Messages in a conversation."""
+    tools: Count = 1024
+    """Tools in a request."""
+    choices: Count = 256
+    """Answers to one request: `n` times the number of prompts."""
+    inputs: Count = 8192
+    """Inputs of an embedding, classification or scoring request."""
+    stop_strings: Count = 64
+    """Stop strings in a request."""
+    stop_length: Count = 1024
+    """Characters in a stop string."""
+    render_time: Duration = 10
+    """The time that a chat template may take."""
+    max_prompt: Size = 64 * 2**20
+    """The text that a chat template may produce."""
+    max_event: Size = 16 * 2**20
+    """One event of a replica's stream."""
+    max_headers: Size = 64 * 2**10
+    """The header block of a replica's answer."""
+    max_answer: Size = 256 * 2**20
+    """All of a replica's answer, as sent."""
+
+
+class TlsConfig(Section):
+    ca_file: RelativePath | None = None
+    """Certificates to trust for https replicas, besides the system's."""
+
+
+class Config(Section):
+    server: ServerConfig = ServerConfig()
+    transport: Literal["native", "httpx"] = "native"
+    """The HTTP client for replicas. `httpx` is slower, and honours `HTTPS_PROXY` and its kin."""
+    tls: TlsConfig = TlsConfig()
+    redis: RedisConfig = RedisConfig()
+    cache: CacheConfig = CacheConfig()
+    limits: Limits = Limits()
+    log: LogConfig = LogConfig()
+    tracing: TracingConfig = TracingConfig()
+    keys: list[KeyConfig] = []
+    """The keys that clients may present. With none, no key is asked for."""
+    models: dict[str, ModelConfig] = {}
+    """The models, by the name that clients use."""

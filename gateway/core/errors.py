@@ -1,0 +1,121 @@
+"""Every way a request can fail. Each front writes these in its own API's shape."""
+
+import enum
+
+
+class GatewayError(Exception):
+    """A failure whose message is fit for the client. `type` and `code` are OpenAI's names."""
+
+    status = 500
+    type = "server_error"
+    code: str | None = None
+
+    def __init__(
+        self, message: str, *, param: str | None = None, retry_after: float | None = None
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.param = param
+        self.retry_after = retry_after
+
+
+class InvalidRequest(GatewayError):
+    """The client's mistake: no other replica would do better."""
+
+    status = 400
+    type = "invalid_request_error"
+
+
+class Unsupported(InvalidRequest):
+    """One replica cannot honour the request. The client hears of it if none of the pool can."""
+
+    code = "unsupported_parameter"
+
+
+class ContextOverflow(InvalidRequest):
+    code = "context_length_exceeded"
+
+
+class Unauthorized(InvalidRequest):
+    status = 401
+    code = "invalid_api_key"
+
+
+class Forbidden(InvalidRequest):
+    status = 403
+    code = "permission_denied"
+
+
+class NotFound(InvalidRequest):
+    status = 404
+    code = "not_found"
+
+
+class ModelNotFound(NotFound):
+    code = "model_not_found"
+
+
+class WrongMethod(InvalidRequest):
+    status = 405
+    code = "method_not_allowed"
+
+
+class SlowRequest(InvalidRequest):
+    status = 408
+    code = "request_timeout"
+
+
+class TooLarge(InvalidRequest):
+    status = 413
+    code = "request_too_large"
+
+
+class RateLimited(GatewayError):
+    """A key is over its limit, or a pool's queue is full."""
+
+    status = 429
+    type = "rate_limit_error"
+    code = "rate_limit_exceeded"
+
+
+class Unavailable(GatewayError):
+    status = 503
+    code = "no_replica_available"
+
+
+class Outcome(enum.Enum):
+    """What an attempt showed of its replica."""
+
+    ANSWERED = "answered"
+    NEUTRAL = "neutral"  # The client left or made a mistake.
+    BUSY = "busy"
+    UNREACHABLE = "unreachable"  # No connection, so the request cost the replica nothing.
+    FAILED = "failed"
+    TIMED_OUT = "timed_out"
+
+
+class ReplicaError(GatewayError):
+    """One replica failed, and another may not."""
+
+    status = 502
+    code = "replica_failed"
+    outcome = Outcome.FAILED
+
+
+class ReplicaUnreachable(ReplicaError):
+    status = 503
+    code = "no_replica_available"
+    outcome = Outcome.UNREACHABLE
+
+
+class ReplicaBusy(ReplicaError):
+    status = 429
+    type = "rate_limit_error"
+    code = "replica_busy"
+    outcome = Outcome.BUSY
+
+
+class ReplicaTimeout(ReplicaError):
+    status = 504
+    code = "replica_timeout"
+    outcome = Outcome.TIMED_OUT

@@ -1,0 +1,39 @@
+"""What is learned about a request on its way, for its headers, log line, metrics and span."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from gateway.core.errors import GatewayError
+from gateway.core.events import Usage
+
+CacheStatus = Literal["hit", "miss", "coalesced", "bypass"]
+Unstorable = Literal["resumed", "fallback", "damaged", "unseeded"]
+
+
+@dataclass(slots=True)
+class Record:
+    """It holds no prompt, answer or secret. Times are from `time.monotonic`."""
+
+    id: str  # The client's `x-request-id`, else our own.
+    route: str  # One of a fixed set of names, such as `chat` or `embeddings`.
+    started: float
+    traceparent: str | None = None
+    model: str = ""  # Set only once it is known to exist.
+    key: str = ""  # The name of the caller's key.
+    stream: bool = False
+    backend: str = ""
+    cache: CacheStatus = "bypass"
+    # Why the answer must not be stored. `damaged`: streaming broke characters in it.
+    # `unseeded`: it was cacheable for its seed alone, and the replica did not get the seed.
+    unstorable: Unstorable | None = None
+    dropped: tuple[str, ...] = ()
+    retries: int = 0
+    resumes: int = 0
+    queued: float = 0.0  # Seconds spent waiting for a free replica.
+    waiting: bool = False  # Whether it is in a queue now.
+    first_token: float = 0.0
+    ended: float = 0.0
+    status: int = 0  # As sent; 499 if the client left first.
+    error: GatewayError | None = None  # Also one that came after status 200.
+    finish_reason: str = ""
+    usage: Usage | None = None

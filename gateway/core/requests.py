@@ -1,0 +1,69 @@
+"""What a client asks for, whichever API it speaks."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from gateway.core.parameters import Json, Prompt
+
+
+@dataclass(slots=True)
+class TextRequest:
+    """A validated request to generate text.
+
+    `fields` is an OpenAI chat or completions body without its streaming options, in the client's
+    order and with the fields we don't know, so that a relay passes it on unchanged.
+    """
+
+    model: str
+    kind: Literal["chat", "completion"]
+    fields: Json
+    stream: bool = False
+    # The client's API. Fields that we don't know belong to it.
+    api: str = "chat"
+    # Fields of the client's API that have no counterpart here, for `x-gateway-dropped`.
+    dropped: tuple[str, ...] = ()
+    # Whether the client wants the running token count with every chunk.
+    continuous_usage: bool = False
+
+    @property
+    def messages(self) -> list[Json]:
+        messages: list[Json] = self.fields["messages"]
+        return messages
+
+    @property
+    def prompts(self) -> list[Prompt]:
+        prompt = self.fields.get("prompt")
+        if prompt is None:
+            return []
+        return [prompt] if isinstance(prompt, str) or isinstance(prompt[0], int) else prompt
+
+    @property
+    def tools(self) -> list[Json]:
+        return self.fields.get("tools") or []
+
+    @property
+    def max_tokens(self) -> int | None:
+        limit: int | None = self.fields.get("max_completion_tokens")
+        return self.fields.get("max_tokens") if limit is None else limit
+
+    @property
+    def n(self) -> int:
+        return self.fields.get("n") or 1
+
+    @property
+    def stop(self) -> list[str]:
+        stop = self.fields.get("stop")
+        if not stop:
+            return []
+        return [stop] if isinstance(stop, str) else [text for text in stop if text]
+
+    def with_fields(self, fields: Json) -> "TextRequest":
+        return TextRequest(
+            self.model,
+            self.kind,
+            fields,
+            self.stream,
+            self.api,
+            self.dropped,
+            self.continuous_usage,
+        )

@@ -1,0 +1,77 @@
+"""Server-sent events, read and written."""
+
+from gateway.core.errors import ReplicaError
+
+HEARTBEAT = b": keep-alive\n\n"
+_BOM = b"\xef\xbb\xbf"
+
+
+def encode_event(data: bytes, name: bytes | None = None) -> bytes:
+    """`data` is one line."""
+    if name is None:
+        return b"data: %b\n\n" % data
+    return b"event: %b\ndata: %b\n\n" % (name, data)
+
+
+class EventReader:
+    """Turns bytes, cut anywhere, into the data of whole events."""
+
+    __slots__ = ("_after_cr", "_data", "_line", "_max_size", "_size", "_started")
+
+    def __init__(self, max_size: int) -> None:
+        self._max_size = max_size
+        self._line = bytearray()
+        self._data: list[bytes] = []
+        self._size = 0
+        self._after_cr = False
+        self._started = False
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        if self._after_cr or b"\r" in chunk:
+            chunk = self._unify_line_ends(chunk)
+        lines = chunk.split(b"\n")
+        rest = lines.pop()
+        if lines:
+            if self._line:
+                lines[0] = bytes(self._line) + lines[0]
+                self._line.clear()
+            if not self._started:
+                self._started = True
+                lines[0] = lines[0].removeprefix(_BOM)
+        events = []
+        for line in lines:
+            if not line:
+                if self._data:
+                    events.append(b"\n".join(self._data))
+                    self._data.clear()
+                    self._size = 0
+            elif line[:5] == b"data:" or line == b"data":
+                self._data.append(line[6:] if line[5:6] == b" " else line[5:])
+                self._size += len(line)
+                if self._size > self._max_size:
+                    raise self._too_large()
+        if rest:
+            self._line += rest
+            if self._size + len(self._line) > self._max_size:
+                raise self._too_large()
+        return events
+
+    @property
+    def unfinished(self) -> bytes:
+        """The data of an event that the stream began and did not end with a blank line."""
+        line = bytes(self._line)
+        last = [line[5:].removeprefix(b" ")] if line.startswith(b"data:") else []
+        return b"\n".join(self._data + last)
+
+    def _unify_line_ends(self, chunk: bytes) -> bytes:
+        if not chunk:
+            return chunk
+        if self._after_cr and chunk[:1] == b"\n":
+            chunk = chunk[1:]
+        self._after_cr = chunk[-1:] == b"\r"
+        return chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+
+    def _too_large(self) -> ReplicaError:
+        return ReplicaError(
+            f"The replica sent an event larger than {self._max_size} bytes (limits.max_event)."
+        )

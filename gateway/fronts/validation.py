@@ -1,0 +1,52 @@
+"""Checks the shape of a request, and names the field that is wrong."""
+
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import ErrorDetails
+
+from gateway.core.errors import InvalidRequest
+
+
+class Shape:
+    """A type that JSON is held to. The value is only read, so unknown fields and order survive."""
+
+    def __init__(self, annotation: Any) -> None:
+        self._validate = TypeAdapter(annotation).validator.validate_python
+
+    def check(self, value: object) -> None:
+        try:
+            self._validate(value, strict=True)
+        except ValidationError as error:
+            raise _explain(value, error.errors(include_url=False)) from None
+
+
+def _explain(value: object, faults: list[ErrorDetails]) -> InvalidRequest:
+    paths = [_path(value, fault) for fault in faults]
+    # Of a union's members, the one that got furthest is the one that the client meant.
+    path = max((other for other in paths if other[: len(paths[0])] == paths[0]), key=len)
+    here = [fault for fault, other in zip(faults, paths, strict=True) if other == path]
+    name = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)[1:]
+    if here[0]["type"] == "missing":
+        return InvalidRequest(f"'{name}' is required.", param=name)
+    wanted = dict.fromkeys(fault["msg"].removeprefix("Input should be ") for fault in here)
+    received = repr(here[0]["input"])[:60]
+    return InvalidRequest(
+        f"Invalid '{name}': expected {' or '.join(wanted)}; got {received}.".replace(
+            "a valid dictionary", "an object"
+        ),
+        param=name,
+    )
+
+
+def _path(value: Any, fault: ErrorDetails) -> list[str | int]:
+    """Where the fault lies in the request, without the names that pydantic gives union members."""
+    path: list[str | int] = []
+    for step in fault["loc"]:
+        in_object = isinstance(value, dict) and step in value
+        if in_object or (isinstance(value, list) and isinstance(step, int)):
+            path.append(step)
+            value = value[step]
+    if fault["type"] == "missing":
+        path.append(fault["loc"][-1])
+    return path
