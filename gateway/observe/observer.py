@@ -1,0 +1,160 @@
+"""Takes each request's record to the metrics, the log and the trace."""
+
+import asyncio
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, get_args
+
+from gateway.config.observe import TracingConfig
+from gateway.config.schema import Config
+from gateway.core.parameters import Json
+from gateway.core.record import CacheStatus, Record
+from gateway.observe.logs import request_lines
+from gateway.observe.merge import ServerView, merge
+from gateway.observe.output import standard_output
+from gateway.observe.tally import Tally
+from gateway.observe.workers import Snapshot, Workers
+
+if TYPE_CHECKING:
+    from gateway.observe.tracing import Tracer
+
+# Records are handled in batches, which share one timer, one write and warm CPU caches.
+_BATCH_DELAY = 0.05
+_BATCH_SIZE = 256
+
+
+class TracingUnavailable(ValueError):
+    """The config asks for traces, and the packages that send them are not installed."""
+
+
+def check_tracing(config: TracingConfig) -> None:
+    if not config.endpoint:
+        return
+    try:
+        import gateway.observe.tracing  # noqa: F401
+    except ImportError as error:
+        raise TracingUnavailable(
+            f"tracing.endpoint needs OpenTelemetry ({error}). "
+            "Install the gateway with its `otel` extra, or remove the setting."
+        ) from None
+
+
+class Observer:
+    """One for each worker, living across reloads.
+
+    `status` reports the worker's present state. `run_folder` is a folder that the workers of one
+    server share, or None if there is only one.
+    """
+
+    def __init__(self, config: Config, status: Callable[[], Json], run_folder: Path | None) -> None:
+        self._status = status
+        self._run_folder = run_folder
+        self._workers: Workers | None = None
+        self._earlier_edits = {"reloads": 0, "failures": 0}
+        self._output = standard_output()
+        self._tally = Tally()
+        self._in_flight = 0
+        self._batch: list[Record] = []
+        self._timer: asyncio.TimerHandle | None = None
+        self._tracer: Tracer | None = None
+        self.configure(config)
+
+    def configure(self, config: Config) -> None:
+        """Raises `TracingUnavailable`, and then has changed nothing."""
+        check_tracing(config.tracing)
+        if endpoint := config.tracing.endpoint:
+            from gateway.observe.tracing import Tracer
+
+            self._tracer = self._tracer or Tracer(endpoint)
+            self._tracer.move(endpoint)
+        self._settle()
+        self._tracing = bool(endpoint)
+        self._logging = config.log.requests
+        for model in config.models:
+            self._tally.expect(model)
+
+    async def start(self) -> None:
+        if self._run_folder is None:
+            return
+        workers = Workers(self._run_folder, self._snapshot)
+        # A worker that replaces another counts the config's edits on from where the others are.
+        for other in await workers.others():
+            for name, count in self._earlier_edits.items():
+                self._earlier_edits[name] = max(count, other.status["config"][name])
+        workers.join()
+        self._workers = workers
+
+    async def close(self) -> None:
+        self._settle()
+        if self._workers:
+            self._workers.leave()
+            self._workers = None
+        if self._tracer:
+            await asyncio.to_thread(self._tracer.close)
+        await asyncio.to_thread(self._output.flush)
+
+    def started(self, record: Record) -> None:
+        """With tracing on, `record.traceparent` becomes the one to send upstream."""
+        self._in_flight += 1
+        if self._tracer and self._tracing:
+            self._tracer.start(record)
+
+    def finished(self, record: Record) -> None:
+        """Once for each started record, which must not change afterwards."""
+        self._in_flight -= 1
+        self._batch.append(record)
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_BATCH_DELAY, self._settle)
+        elif len(self._batch) >= _BATCH_SIZE:
+            self._settle()
+        if self._tracer:
+            self._tracer.end(record)
+
+    async def metrics(self) -> tuple[bytes, str]:
+        """The body and content type of `/metrics`."""
+        # prometheus_client takes a noticeable part of the start to import.
+        from gateway.observe.exposition import expose
+
+        return await asyncio.to_thread(expose, await self._view())
+
+    async def overview(self) -> Json:
+        """The body of `/admin/status`."""
+        view = await self._view()
+        return view.status | {
+            "workers": view.workers,
+            "in_flight": view.in_flight,
+            "totals": _totals(view.tally),
+        }
+
+    def _settle(self) -> None:
+        if self._timer is None:
+            return
+        self._timer.cancel()
+        batch, self._batch, self._timer = self._batch, [], None
+        for record in batch:
+            self._tally.count(record)
+        if self._logging:
+            self._output.write(request_lines(batch))
+
+    def _snapshot(self) -> Snapshot:
+        self._settle()
+        status = self._status()
+        config = status["config"]
+        edits = {name: config[name] + count for name, count in self._earlier_edits.items()}
+        status = status | {"config": config | edits}
+        return Snapshot(status, self._tally.dump(), self._in_flight, self._output.dropped)
+
+    async def _view(self) -> ServerView:
+        return merge(await self._workers.everyone() if self._workers else [self._snapshot()])
+
+
+def _totals(tally: Tally) -> Json:
+    return {
+        "requests": tally.requests.total(),
+        "errors": tally.errors.total(),
+        "prompt_tokens": tally.tokens.total(type="prompt"),
+        "completion_tokens": tally.tokens.total(type="completion"),
+        "cache": {name: tally.cache_requests.total(result=name) for name in get_args(CacheStatus)},
+        "duration": tally.request_duration_seconds.total(),
+        "first_token": tally.time_to_first_token_seconds.total(),
+    }
