@@ -9,7 +9,7 @@ from gateway.config.values import Duration, Section
 
 class HealthConfig(Section):
     interval: Duration = 2
-    """Time between two probes of a replica."""
+    """Time between two probes of a replica, and between two lookups of its host name."""
     timeout: Duration = 3
     """How long a probe waits for its answer."""
 
@@ -23,4 +23,6 @@ class QueueConfig(Section):
 
 class RetryConfig(Section):
     budget: Annotated[float, Field(ge=0)] = 0.2
-    """Retries allowed, as a share of recent requests."""
+    """Retries allowed, as a share of the requests of the last 10 seconds."""
+    floor: Annotated[int, Field(ge=0)] = 10
+    """Retries allowed in 10 seconds on top of that share, so that a quiet pool has some."""

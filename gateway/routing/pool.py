@@ -1,0 +1,247 @@
+"""The replicas of one model, and who gets which."""
+
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from gateway.config.models import ModelConfig, ReplicaConfig
+from gateway.core.capabilities import Prober
+from gateway.core.errors import Outcome, Unavailable
+from gateway.core.http import Endpoint
+from gateway.core.parameters import Json
+from gateway.routing.budget import RetryBudget
+from gateway.routing.discovery import Resolver, system_resolver
+from gateway.routing.health import State
+from gateway.routing.lease import Lease
+from gateway.routing.monitor import Monitor
+from gateway.routing.policies import POLICIES
+from gateway.routing.queue import Queue
+from gateway.routing.replica import Replica, Wish
+from gateway.routing.roster import Roster
+
+__all__ = ["Lease", "Pool", "Replica", "Wish"]
+
+_ERRORS_SHOWN = 5
+
+
+@dataclass(slots=True)
+class _Shared:
+    """What a model's successive pools have in common."""
+
+    queue: Queue
+    budget: RetryBudget = field(default_factory=RetryBudget)
+    running: "list[Pool]" = field(default_factory=list)
+
+
+class Pool:
+    """To reload, build a pool from the `previous` one, start it, and close the old one.
+
+    Only the last step changes the old pool, so a reload can be abandoned until then.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        config: ModelConfig,
+        make_prober: Callable[[Endpoint, ReplicaConfig], Prober],
+        previous: "Pool | None" = None,
+        *,
+        resolver: Resolver = system_resolver,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.name = name
+        self._config = config
+        self._make_prober = make_prober
+        self._clock = clock
+        self._limit = config.max_concurrency or sys.maxsize
+        self._shared: _Shared = previous._shared if previous else _Shared(Queue(name, clock))
+        self._queue = self._shared.queue
+        self._closed = False
+        self._roster: Roster = Roster(
+            name,
+            config,
+            previous._roster if previous else None,
+            resolver,
+            self._make_monitor,
+            self._reset_policies,
+        )
+        self._reset_policies()
+
+    @property
+    def replicas(self) -> Sequence[Replica]:
+        return self._roster.replicas
+
+    @property
+    def queued(self) -> int:
+        return len(self._queue)
+
+    async def start(self) -> None:
+        """Begin resolving and probing. Returns when every new replica has had its first probe."""
+        self._shared.running.append(self)
+        await self._roster.start()
+
+    async def close(self) -> None:
+        """Stop probing. Leases stay valid, and requests under way can still wait and retry."""
+        self._closed = True
+        if self in self._shared.running:
+            self._shared.running.remove(self)
+        self._queue.serve()
+        await self._roster.close()
+
+    def try_acquire(self, wish: Wish) -> Lease | None:
+        """A place on a replica, if one can be had without waiting."""
+        if self._closed and (heir := self._heir()) is not self:
+            return heir.try_acquire(wish)
+        now = self._clock()
+        retry = bool(wish.tried)
+        policy = self._retry_policy if retry else self._policy
+        while candidates := self._candidates(wish, now, retry):
+            replica = policy.choose(candidates, wish)
+            health = replica.health
+            before = health.state
+            health.review(now)
+            if health.state is before:
+                if not retry:
+                    self._shared.budget.count_request(now)
+                return Lease(replica, wish, self._clock, self._queue.serve)
+        return None
+
+    async def acquire(self, wish: Wish) -> Lease:
+        """Raises `RateLimited` from the queue, and `Unavailable` if there is nothing to wait for."""
+        pool = self._heir()
+        await pool._roster.identify(enough=lambda: self.has_other(wish))
+        if lease := self._attempt(wish):
+            return lease
+        config, retry = pool._config.queue, bool(wish.tried)
+        # The requests of a dead replica were admitted once, and find room in a full queue.
+        reserve = pool._limit * len(pool.replicas) if retry else 0
+        return await self._queue.wait(
+            lambda: self._attempt(wish),
+            retry=retry,
+            size=config.size + reserve,
+            timeout=config.timeout,
+        )
+
+    def has_other(self, wish: Wish) -> bool:
+        """Whether a replica is left to try, even one that is full or looks down."""
+        return bool(self._heir()._eligible(wish))
+
+    def may_retry(self, outcome: Outcome, lease: Lease) -> bool:
+        """Whether the pool can afford another attempt. Ask once, after releasing the lease."""
+        if outcome is Outcome.UNREACHABLE:
+            return True
+        pool, replica = self._heir(), lease.replica
+        peers = (peer.health for peer in pool.replicas if peer.weight and peer.name != replica.name)
+        # Load is moved, not multiplied, when the trouble is with this replica and not with all.
+        if outcome is Outcome.BUSY:
+            moved = any(peer.healthy and not peer.busy for peer in peers)
+        else:
+            moved = not replica.health.healthy and any(not peer.failing for peer in peers)
+        return moved or self._shared.budget.spend(pool._config.retry, self._clock())
+
+    def status(self) -> Json:
+        return {
+            "balance": self._config.balance,
+            "queued": self.queued,
+            "replicas": [replica.status() for replica in self.replicas],
+        }
+
+    def _heir(self) -> "Pool":
+        """The pool that serves this one's requests: after a reload, the new one.
+
+        Not so if that holds another model, for which these requests were not prepared.
+        """
+        if self._closed:
+            for pool in self._shared.running:
+                if _model_of(pool._config) == _model_of(self._config):
+                    return pool
+        return self
+
+    def _eligible(self, wish: Wish) -> list[Replica]:
+        replicas: Sequence[Replica] = self._roster.replicas
+        if wish.tried:
+            # An error now is better than a wait at a frozen replica.
+            tried = {replica.name for replica in wish.tried}
+            replicas = [
+                replica
+                for replica in replicas
+                if replica.name not in tried and replica.health.state is not State.FROZEN
+            ]
+        return [
+            replica
+            for replica in replicas
+            if replica.weight and replica.health.capabilities is not None and wish.accepts(replica)
+        ]
+
+    def _candidates(self, wish: Wish, now: float, retry: bool) -> list[Replica]:
+        candidates = self._eligible(wish)
+        for replica in candidates:
+            if not replica.health.healthy:
+                candidates = _most_promising(candidates, now, retry)
+                break
+        if self._limit == sys.maxsize:
+            return candidates
+        return [replica for replica in candidates if replica.in_flight < self._limit]
+
+    def _attempt(self, wish: Wish) -> Lease | None:
+        if lease := self.try_acquire(wish):
+            return lease
+        pool = self._heir()
+        if pool._eligible(wish):
+            return None
+        if not pool._closed and any(
+            replica.weight and replica.health.state is State.STARTING for replica in pool.replicas
+        ):
+            return None
+        raise pool._unavailable()
+
+    def _unavailable(self) -> Unavailable:
+        reasons = [f"{replica.name}: {_excuse(replica)}" for replica in self.replicas]
+        if len(reasons) > _ERRORS_SHOWN:
+            reasons[_ERRORS_SHOWN:] = [f"And {len(reasons) - _ERRORS_SHOWN} more."]
+        return Unavailable(f"No replica of '{self.name}' is available. {' '.join(reasons)}")
+
+    def _reset_policies(self) -> None:
+        self._policy = POLICIES[self._config.balance]()
+        # Retries take turns of their own, so that first attempts keep their exact order.
+        self._retry_policy = POLICIES[self._config.balance]()
+
+    def _make_monitor(self, replica: Replica) -> Monitor:
+        prober = self._make_prober(replica.endpoint, replica.config)
+        return Monitor(replica, prober, self._config.health.interval, self._clock, self._on_probed)
+
+    def _on_probed(self, replica: Replica) -> None:
+        self._queue.serve()
+        if replica.health.state is State.FROZEN:
+            for lease in list(replica.traffic.leases):
+                if lease.on_frozen and self._has_refuge(lease.wish):
+                    move, lease.on_frozen = lease.on_frozen, None
+                    move()
+
+    def _has_refuge(self, wish: Wish) -> bool:
+        now = self._clock()
+        return any(replica.health.admits(now) for replica in self._eligible(wish))
+
+
+def _most_promising(replicas: list[Replica], now: float, retry: bool) -> list[Replica]:
+    admitting = [replica for replica in replicas if replica.health.admits(now)]
+    if retry:
+        # A request that has failed once is spared the risk of a trial.
+        admitting = [replica for replica in admitting if replica.health.healthy] or admitting
+    if admitting:
+        return admitting
+    best = min(replica.health.state for replica in replicas)
+    return [replica for replica in replicas if replica.health.state is best]
+
+
+def _model_of(config: ModelConfig) -> tuple[object, ...]:
+    return config.model, config.tokenizer, config.chat_template, config.revision
+
+
+def _excuse(replica: Replica) -> str:
+    if not replica.weight:
+        return "Its weight is 0."
+    if replica.health.healthy:
+        return "It cannot take this request."
+    return replica.health.last_error or "It has not answered a probe yet."

@@ -1,0 +1,66 @@
+"""One server of a pool, and what a request asks of it."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Protocol
+
+from gateway.config.models import ReplicaConfig
+from gateway.core.capabilities import Capabilities
+from gateway.core.http import Endpoint
+from gateway.core.parameters import Json
+from gateway.routing.health import Health
+from gateway.routing.traffic import Traffic
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Replica:
+    """A reload makes new ones, which keep the `traffic` and `health` of their namesakes."""
+
+    name: str  # Unique in its pool, fit for a header, and free of secrets.
+    endpoint: Endpoint
+    config: ReplicaConfig
+    weight: float
+    traffic: Traffic
+    health: Health
+
+    @property
+    def capabilities(self) -> Capabilities | None:
+        return self.health.capabilities
+
+    @property
+    def in_flight(self) -> int:
+        return len(self.traffic.leases)
+
+    def status(self) -> Json:
+        health, known = self.health, self.capabilities
+        draining = health.healthy and not self.weight
+        return {
+            "name": self.name,
+            "url": self.endpoint.url,
+            "address": self.endpoint.address,
+            "state": "draining" if draining else health.state.name.lower(),
+            "healthy": health.healthy,
+            "weight": self.weight,
+            "in_flight": self.in_flight,
+            "requests": self.traffic.requests,
+            "failures": self.traffic.failures,
+            "last_error": health.last_error,
+            "apis": sorted(known.apis) if known else [],
+            "engine": known.engine if known else None,
+            "model": known.model if known else None,
+            "context_length": known.context_length if known else None,
+            "adapters": sorted(known.adapters) if known else [],
+        }
+
+
+class Wish(Protocol):
+    """What the pool needs to know of a request."""
+
+    @property
+    def tried(self) -> Collection[Replica]: ...
+
+    def accepts(self, replica: Replica, /) -> bool:
+        """Asked only of replicas with capabilities. After a reload they may be the new pool's."""
+
+    def affinity(self) -> bytes:
+        """Asked only by the `prefix` policy."""

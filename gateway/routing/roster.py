@@ -1,0 +1,180 @@
+"""The replicas of a pool, as its config and DNS give them, each with its monitor."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import astuple
+from string import punctuation
+from urllib.parse import quote
+from weakref import WeakValueDictionary
+
+from gateway.config.models import ModelConfig, ReplicaConfig
+from gateway.core.http import Endpoint
+from gateway.routing.discovery import Host, Resolver, host_to_resolve
+from gateway.routing.health import Health, State
+from gateway.routing.monitor import Monitor
+from gateway.routing.replica import Replica
+from gateway.routing.traffic import Pace, Traffic
+
+
+class Roster:
+    def __init__(
+        self,
+        model: str,
+        config: ModelConfig,
+        previous: "Roster | None",
+        resolver: Resolver,
+        make_monitor: Callable[[Replica], Monitor],
+        on_change: Callable[[], None],
+    ) -> None:
+        self._model = model
+        self._config = config
+        self._make_monitor = make_monitor
+        self._on_change = on_change
+        self._pace: Pace = previous._pace if previous else Pace()
+        # An entry lasts as long as a pool lists its replica or a request is in flight there.
+        self._traffic: WeakValueDictionary[str, Traffic] = (
+            previous._traffic if previous else WeakValueDictionary()
+        )
+        self._hosts: dict[str | None, Host] = {
+            name: Host(name, resolver, previous._hosts.get(name) if previous else None)
+            for name in map(host_to_resolve, config.backends)
+            if name
+        }
+        self._monitors: dict[str, Monitor] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._closed = False
+        self.replicas: tuple[Replica, ...] = tuple(
+            self._enrol(name, backend, address, previous) for name, backend, address in self._list()
+        )
+
+    async def start(self) -> None:
+        """Returns when all that is new has been resolved and probed once."""
+        self._arrange()
+        self._own(asyncio.create_task(self._keep_arranging()))
+        first_lookups = []
+        for host in self._hosts.values():
+            lookup = self._own(asyncio.create_task(self._look_up(host)))
+            self._own(asyncio.create_task(self._keep_looking_up(host, lookup)))
+            if not host.looked_up:
+                first_lookups.append(lookup)
+        if first_lookups:
+            await asyncio.wait(first_lookups)
+        new = [replica for replica in self.replicas if replica.health.state is State.STARTING]
+        if new and not self._closed:
+            await asyncio.wait([self._monitor(replica).probe() for replica in new])
+
+    async def close(self) -> None:
+        self._closed = True
+        for task in self._tasks:
+            task.cancel()
+        for monitor in self._monitors.values():
+            self._tasks.update(monitor.stop())
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def identify(self, enough: Callable[[], bool]) -> None:
+        """Probe the replicas that were never identified, once each, until `enough` is known."""
+        probes: dict[Replica, asyncio.Task[None]] = {}
+        while not (self._closed or enough()):
+            for replica in self.replicas:
+                if replica.weight and replica.capabilities is None and replica not in probes:
+                    probes[replica] = self._monitor(replica).probe()
+            pending = [probe for probe in probes.values() if not probe.done()]
+            if not pending:
+                return
+            await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+
+    async def _look_up(self, host: Host) -> None:
+        await host.look_up(self._config.health.timeout)
+        current = {replica.name: replica for replica in self.replicas}
+        replicas = tuple(
+            current.get(name) or self._enrol(name, backend, address, None)
+            for name, backend, address in self._list()
+        )
+        changed = replicas != self.replicas
+        self.replicas = replicas
+        self._arrange()
+        if changed:
+            self._on_change()
+
+    async def _keep_looking_up(self, host: Host, first: asyncio.Task[None]) -> None:
+        await first
+        while True:
+            await asyncio.sleep(self._config.health.interval)
+            await self._look_up(host)
+
+    async def _keep_arranging(self) -> None:
+        while True:
+            await asyncio.sleep(self._config.health.interval)
+            self._arrange()
+
+    def _arrange(self) -> None:
+        """Monitor the replicas, and former ones too while they could freeze with requests."""
+        wanted = {
+            name: next(iter(traffic.leases)).replica
+            for name, traffic in self._traffic.items()
+            if traffic.leases
+        }
+        wanted |= {replica.name: replica for replica in self.replicas}
+        for name in self._monitors.keys() - wanted.keys():
+            self._dismiss(name)
+        for replica in wanted.values():
+            host = self._hosts.get(host_to_resolve(replica.config))
+            if host is None or host.looked_up:
+                self._monitor(replica).start()
+
+    def _monitor(self, replica: Replica) -> Monitor:
+        monitor = self._monitors.get(replica.name)
+        if monitor is None or monitor.replica.health is not replica.health:
+            if monitor is not None:
+                self._dismiss(replica.name)
+            monitor = self._monitors[replica.name] = self._make_monitor(replica)
+        return monitor
+
+    def _dismiss(self, name: str) -> None:
+        for task in self._monitors.pop(name).stop():
+            self._own(task)
+
+    def _own(self, task: asyncio.Task[None]) -> asyncio.Task[None]:
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def _list(self) -> Iterator[tuple[str, ReplicaConfig, str | None]]:
+        seen: Counter[str] = Counter()
+        for backend in self._config.backends:
+            host = self._hosts.get(host_to_resolve(backend))
+            url = quote(backend.url, safe=punctuation)
+            # A name without addresses is dialled as it is, and so has a status and an error.
+            for address in host.addresses if host and host.addresses else (None,):
+                name = f"{url} ({address})" if address else url
+                seen[name] += 1
+                yield (name if seen[name] == 1 else f"{name} #{seen[name]}"), backend, address
+
+    def _enrol(
+        self, name: str, backend: ReplicaConfig, address: str | None, previous: "Roster | None"
+    ) -> Replica:
+        headers = {key.lower(): value.get_secret_value() for key, value in backend.headers.items()}
+        if backend.api_key and (key := backend.api_key.get_secret_value()):
+            headers.setdefault("authorization", f"Bearer {key}")
+        endpoint = Endpoint(
+            backend.url, address, tuple(headers.items()), self._config.timeouts.connect
+        )
+        traffic = self._traffic.setdefault(name, Traffic())
+        health = Health(f"Replica {name} of '{self._model}'", traffic, self._pace)
+        if previous and (old := next((r for r in previous.replicas if r.name == name), None)):
+            if astuple(old.endpoint) == astuple(endpoint):
+                endpoint = old.endpoint  # The transport keeps its connections under this key.
+            if previous._identity(old.config) == self._identity(backend):
+                health = old.health
+        return Replica(name, endpoint, backend, backend.weight, traffic, health)
+
+    def _identity(self, backend: ReplicaConfig) -> tuple[object, ...]:
+        """The settings that decide what a probe finds."""
+        return (
+            backend.api or self._config.api,
+            backend.engine or self._config.engine,
+            backend.model or self._config.model,
+            backend.api_key,
+            backend.headers,
+        )
