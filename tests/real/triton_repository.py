@@ -1,0 +1,147 @@
+"""The models of the test Triton, with the tensors of the deployments that they stand for."""
+
+import shutil
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+SOURCES = Path(__file__).parent / "servers/triton_models"
+
+
+def tensors(datatype, *names, dims=(1,)):
+    return dict.fromkeys(names, (datatype, list(dims)))
+
+
+@dataclass(frozen=True)
+class Model:
+    inputs: dict
+    optional: dict
+    outputs: dict
+    source: str = "language_model.py"
+    max_batch_size: int = 0
+    decoupled: bool = False
+    parameters: dict = field(default_factory=dict)
+    wraps: str | None = None  # Makes it a Triton ensemble with that model as its one step.
+
+
+_ASK_COUNTS = tensors("BOOL", "return_num_input_tokens", "return_num_output_tokens")
+
+_VLLM = Model(
+    inputs=tensors("STRING", "text_input"),
+    optional=tensors("STRING", "sampling_parameters")
+    | tensors("BOOL", "stream", "exclude_input_in_output", "return_finish_reason")
+    | _ASK_COUNTS,
+    outputs=tensors("STRING", "text_output", "finish_reason", dims=[-1])
+    | tensors("UINT32", "num_input_tokens")
+    | tensors("UINT32", "num_output_tokens", dims=[-1]),
+    decoupled=True,
+)
+_TRTLLM = Model(
+    inputs=tensors("STRING", "text_input") | tensors("INT32", "max_tokens"),
+    optional=tensors("STRING", "stop_words", "bad_words", dims=[-1])
+    | tensors("FP32", "temperature", "top_p", "length_penalty")
+    | tensors("FP32", "repetition_penalty", "presence_penalty", "frequency_penalty")
+    | tensors("INT32", "top_k", "min_tokens", "end_id", "pad_id", "beam_width")
+    | tensors("UINT64", "seed")
+    | tensors("BOOL", "stream", "exclude_input_in_output")
+    | _ASK_COUNTS,
+    outputs=tensors("STRING", "text_output", dims=[-1])
+    | tensors("INT32", "num_input_tokens", "num_output_tokens"),
+    max_batch_size=8,
+    decoupled=True,
+)
+# Until 2025 an ensemble had other names for two inputs, and gave no token counts.
+_OLD_TRTLLM = replace(
+    _TRTLLM,
+    optional={
+        {"seed": "random_seed", "min_tokens": "min_length"}.get(name, name): tensor
+        for name, tensor in _TRTLLM.optional.items()
+        if name not in _ASK_COUNTS
+    },
+    outputs=tensors("STRING", "text_output", dims=[-1]),
+)
+_LLMAPI = Model(
+    inputs=tensors("STRING", "text_input", dims=[-1]),
+    optional=tensors("BOOL", "streaming", "stop", "return_finish_reason", "return_stop_reason")
+    | tensors("BOOL", "sampling_param_exclude_input_from_output")
+    | tensors("INT32", "sampling_param_max_tokens", "sampling_param_top_k")
+    | tensors("FP32", "sampling_param_temperature", "sampling_param_top_p")
+    | tensors("FP32", "sampling_param_presence_penalty", "sampling_param_frequency_penalty")
+    | tensors("UINT64", "sampling_param_seed")
+    | tensors("STRING", "sampling_param_stop", dims=[-1]),
+    outputs=tensors("STRING", "text_output", "finish_reason", "stop_reason", dims=[-1]),
+    decoupled=True,
+)
+
+# language_model.py takes its dialect from the first word of the name.
+LANGUAGE_MODELS = {
+    "vllm": _VLLM,
+    "trtllm": _TRTLLM,
+    "trtllm_bls": replace(_TRTLLM, parameters={"accumulate_tokens": "true"}),
+    "trtllm_unary": replace(_TRTLLM, decoupled=False),
+    "ensemble": replace(_OLD_TRTLLM, wraps="trtllm_old"),
+    "ensemble_unary": replace(_TRTLLM, decoupled=False, wraps="trtllm_unary"),
+    "llmapi": _LLMAPI,
+    "llmapi_unary": replace(_LLMAPI, decoupled=False),
+}
+MODELS = LANGUAGE_MODELS | {
+    "trtllm_old": _OLD_TRTLLM,
+    "minilm_tokens": Model(
+        inputs=tensors("INT64", "input_ids", "attention_mask", dims=[-1]),
+        optional={},
+        outputs=tensors("FP32", "last_hidden_state", dims=[-1, 384]),
+        source="minilm.py",
+        max_batch_size=4,
+    ),
+    "minilm_text": Model(
+        inputs=tensors("STRING", "text"),
+        optional={},
+        outputs=tensors("FP32", "embedding", dims=[384]),
+        source="minilm.py",
+        max_batch_size=4,
+    ),
+    "classifier": Model(
+        inputs=tensors("STRING", "text"),
+        optional={},
+        outputs=tensors("FP32", "logits", dims=[2]),
+        source="classifier.py",
+        max_batch_size=4,
+    ),
+}
+
+
+def write_repository(folder, names):
+    for name in names:
+        model = MODELS[name]
+        (folder / name / "1").mkdir(parents=True)
+        if not model.wraps:
+            shutil.copy(SOURCES / model.source, folder / name / "1/model.py")
+        lines = [*_interface(model), *(_ensemble(model) if model.wraps else _python(model))]
+        (folder / name / "config.pbtxt").write_text("\n".join(lines))
+
+
+def _interface(model):
+    yield f"max_batch_size: {model.max_batch_size}"
+    for kind, group, flag in (
+        ("input", model.inputs, ""),
+        ("input", model.optional, "optional: true"),
+        ("output", model.outputs, ""),
+    ):
+        for name, (datatype, dims) in group.items():
+            yield f'{kind} {{ name: "{name}" data_type: TYPE_{datatype} dims: {dims} {flag} }}'
+
+
+def _python(model):
+    yield 'backend: "python"'
+    yield "instance_group { kind: KIND_CPU }"
+    yield f"model_transaction_policy {{ decoupled: {model.decoupled} }}"
+    for name, value in model.parameters.items():
+        yield f'parameters {{ key: "{name}" value {{ string_value: "{value}" }} }}'
+
+
+def _ensemble(model):
+    yield 'platform: "ensemble"'
+    yield f'ensemble_scheduling {{ step {{ model_name: "{model.wraps}" model_version: -1'
+    for kind, names in (("input", model.inputs | model.optional), ("output", model.outputs)):
+        for name in names:
+            yield f'{kind}_map {{ key: "{name}" value: "{name}" }}'
+    yield "} }"
