@@ -9,6 +9,7 @@ from gateway.config.observe import TracingConfig
 from gateway.config.schema import Config
 from gateway.core.parameters import Json
 from gateway.core.record import CacheStatus, Record
+from gateway.observe.exposition import expose
 from gateway.observe.logs import request_lines
 from gateway.observe.merge import ServerView, merge
 from gateway.observe.output import standard_output
@@ -78,9 +79,10 @@ class Observer:
             return
         workers = Workers(self._run_folder, self._snapshot)
         # A worker that replaces another counts the config's edits on from where the others are.
-        for other in await workers.others():
-            for name, count in self._earlier_edits.items():
-                self._earlier_edits[name] = max(count, other.status["config"][name])
+        others = [other.status["config"] for other in await workers.others()]
+        own = self._status()["config"]
+        for name in self._earlier_edits:
+            self._earlier_edits[name] = max(config[name] for config in (own, *others)) - own[name]
         workers.join()
         self._workers = workers
 
@@ -112,9 +114,6 @@ class Observer:
 
     async def metrics(self) -> tuple[bytes, str]:
         """The body and content type of `/metrics`."""
-        # prometheus_client takes a noticeable part of the start to import.
-        from gateway.observe.exposition import expose
-
         return await asyncio.to_thread(expose, await self._view())
 
     async def overview(self) -> Json:
