@@ -1,0 +1,18 @@
+"""OpenAI's Responses API, without stored state: `/v1/responses`."""
+
+from gateway.core.parameters import Json
+from gateway.core.requests import TextRequest
+from gateway.fronts.base import Encoder, Front
+from gateway.fronts.openai import error_body
+from gateway.fronts.responses.answer import ResponsesEncoder
+from gateway.fronts.responses.request import decode_request
+
+__all__ = ["FRONT"]
+
+
+def _decode(body: Json) -> tuple[TextRequest, Encoder]:
+    request, toolbox = decode_request(body)
+    return request, ResponsesEncoder(body, toolbox)
+
+
+FRONT = Front(_decode, error_body)

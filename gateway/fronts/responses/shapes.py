@@ -1,0 +1,145 @@
+"""The parts of a Responses request that the gateway reads."""
+
+from typing import Annotated, Literal, NotRequired, Required
+
+from typing_extensions import TypedDict
+
+from gateway.core.parameters import Json
+from gateway.fronts.messages.chat_body import ByType, Count, Name
+from gateway.fronts.validation import Shape
+
+
+class _Named(TypedDict):
+    name: Name
+    namespace: NotRequired[str | None]
+
+
+class _Described(TypedDict):
+    name: Name
+    description: NotRequired[str | None]
+
+
+class _Function(_Described, total=False):
+    parameters: Json | None
+    strict: bool | None
+
+
+class _Grammar(TypedDict):
+    syntax: str
+    definition: str
+
+
+class _Custom(_Described, total=False):
+    format: Annotated[Json, ByType(grammar=_Grammar)] | None
+
+
+class _Namespace(_Described):
+    tools: list[Annotated[Json, ByType(function=_Function, custom=_Custom)]]
+
+
+_Tool = Annotated[Json, ByType(function=_Function, custom=_Custom, namespace=_Namespace)]
+
+
+class _AllowedTools(TypedDict):
+    mode: NotRequired[Literal["auto", "required"]]
+    tools: list[Annotated[Json, ByType(function=_Named, custom=_Named)]]
+
+
+_ToolChoice = Annotated[Json, ByType(function=_Named, custom=_Named, allowed_tools=_AllowedTools)]
+
+
+class _Text(TypedDict):
+    text: str
+
+
+class _Refusal(TypedDict):
+    refusal: str
+
+
+class _Image(TypedDict, total=False):
+    image_url: str | None
+    detail: str | None
+
+
+_Part = Annotated[
+    Json,
+    ByType(input_text=_Text, output_text=_Text, text=_Text, refusal=_Refusal, input_image=_Image),
+]
+
+
+class _Message(TypedDict):
+    role: Literal["user", "assistant", "system", "developer"]
+    content: str | list[_Part]
+
+
+class _Reasoning(TypedDict, total=False):
+    content: list[_Text] | None
+    summary: list[_Text] | None
+
+
+class _FunctionCall(_Named):
+    call_id: Name
+    arguments: str
+
+
+class _CustomCall(_Named):
+    call_id: Name
+    input: str
+
+
+class _Output(TypedDict):
+    call_id: Name
+    output: str | list[_Part]
+
+
+class _AdditionalTools(TypedDict):
+    tools: list[_Tool]
+
+
+_Item = Annotated[
+    Json,
+    ByType(
+        "message",
+        message=_Message,
+        reasoning=_Reasoning,
+        function_call=_FunctionCall,
+        custom_tool_call=_CustomCall,
+        function_call_output=_Output,
+        custom_tool_call_output=_Output,
+        additional_tools=_AdditionalTools,
+    ),
+]
+
+
+class _Format(TypedDict):
+    type: Literal["text", "json_object", "json_schema"]
+    name: NotRequired[str]
+    schema: NotRequired[Json]
+
+
+class _TextConfig(TypedDict, total=False):
+    format: _Format | None
+
+
+class _ReasoningConfig(TypedDict, total=False):
+    effort: str | None
+
+
+class _Create(TypedDict, total=False):
+    model: Required[Name]
+    input: str | list[_Item] | None
+    instructions: str | None
+    tools: list[_Tool] | None
+    tool_choice: Literal["none", "auto", "required"] | _ToolChoice | None
+    parallel_tool_calls: bool | None
+    max_output_tokens: Count | None
+    text: _TextConfig | None
+    reasoning: _ReasoningConfig | None
+    include: list[str] | None
+    top_logprobs: Count | None
+    metadata: Json | None
+    stream: bool | None
+
+
+CREATE = Shape(_Create)
+READ = frozenset(_Create.__annotations__)
