@@ -81,14 +81,12 @@ class Timeouts(Section):
     idle: Duration = 60
     """Between two events of a stream."""
     total: Duration = 3600
-    """For the whole answer, retries included."""
+    """For one replica's whole answer. An unstreamed request has no other limit."""
 
 
 class TritonConfig(Section):
     text: Literal["auto", "deltas", "cumulative"] = "auto"
     """Whether each streamed event holds new text or all so far. `auto` goes by the dialect."""
-    keeps_special_tokens: bool = False
-    """Say that a TensorRT-LLM model is deployed with `skip_special_tokens: false`."""
 
 
 class KServeConfig(Section):

@@ -27,6 +27,7 @@ class Capabilities:
     model: str  # The name to send.
     adapters: frozenset[str] = frozenset()  # LoRA adapters of that model.
     context_length: int | None = None
+    version: tuple[int, ...] = ()
     adds_bos: bool | None = None  # None where the server doesn't tell.
     template: ServedTemplate | None = None
     # The rest describes a Triton model.

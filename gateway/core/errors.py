@@ -119,3 +119,18 @@ class ReplicaTimeout(ReplicaError):
     status = 504
     code = "replica_timeout"
     outcome = Outcome.TIMED_OUT
+
+
+class ReplicaLoading(ReplicaBusy):
+    status = 503
+    type = "server_error"
+
+
+class NoChatTemplate(InvalidRequest):
+    """A replica's chat route turned out to be unusable. Its completions route may do."""
+
+
+class DamagedStream(ReplicaError):
+    """Streaming broke the text of an answer that can still be asked for whole."""
+
+    outcome = Outcome.NEUTRAL

@@ -16,6 +16,8 @@ from gateway.core.parameters import Json
 # JSON has no -Infinity. This is what OpenAI and vLLM send in its place.
 LOWEST_LOGPROB = -9999.0
 
+Place = Literal["envelope", "top", "choice", "message"]
+
 
 @dataclass(slots=True)
 class Text:
@@ -80,7 +82,7 @@ class Extra:
 
     choice: int
     api: str
-    place: Literal["envelope", "top", "choice", "message"]
+    place: Place
     fields: Json
 
 

@@ -24,6 +24,8 @@ class TextRequest:
     dropped: tuple[str, ...] = ()
     # Whether the client wants the running token count with every chunk.
     continuous_usage: bool = False
+    # Bytes of the body, to tell cheaply whether the request is large.
+    size: int = 0
 
     @property
     def messages(self) -> list[Json]:
@@ -66,4 +68,5 @@ class TextRequest:
             self.api,
             self.dropped,
             self.continuous_usage,
+            self.size,
         )

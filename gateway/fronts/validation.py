@@ -29,6 +29,8 @@ def _explain(value: object, faults: list[ErrorDetails]) -> InvalidRequest:
     name = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)[1:]
     if here[0]["type"] == "missing":
         return InvalidRequest(f"'{name}' is required.", param=name)
+    if here[0]["type"] in ("too_short", "string_too_short"):
+        return InvalidRequest(f"'{name}' must not be empty.", param=name)
     wanted = dict.fromkeys(fault["msg"].removeprefix("Input should be ") for fault in here)
     received = repr(here[0]["input"])[:60]
     return InvalidRequest(

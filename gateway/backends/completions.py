@@ -1,0 +1,106 @@
+"""OpenAI's completions, as servers speak it."""
+
+import re
+from typing import Literal
+
+from gateway.backends.documents import integer, string
+from gateway.backends.openai import OpenAIBackend, OpenAIDecoder
+from gateway.backends.screening import is_guided, json_schema, refusal
+from gateway.core.backend import Job, Templating, Upstream
+from gateway.core.errors import Unsupported
+from gateway.core.events import LOWEST_LOGPROB, Event, Text
+from gateway.core.parameters import Json
+
+# The parts of a marker that may each be one special token.
+_TOKEN_LIKE = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
+
+
+class CompletionsBackend(OpenAIBackend):
+    api = "completions"
+    kind: Literal["chat", "completion"] = "completion"
+
+    def screen(self, job: Job) -> tuple[str, ...]:
+        templating = job.templating
+        if templating and not self.engine.raw:
+            raise Unsupported(
+                f"The completions route of {self.capabilities.engine} applies a chat template of "
+                "its own, so it cannot take a rendered prompt. Set `api: chat`.",
+                param="messages",
+            )
+        if templating and templating.images:
+            raise Unsupported("A completions route cannot take images.", param="messages")
+        if "response_format" in job.fields and is_guided(job.fields):
+            self._screen_guide(job)
+        return super().screen(job)
+
+    def _screen_guide(self, job: Job) -> None:
+        name = job.templating.guided_by if job.templating else "response_format"
+        relayed_blindly = job.api == self.api and self.engine.owner is None
+        if not self.engine.guided_by and not relayed_blindly:
+            raise refusal(name, "the replica has no guided decoding that we know of (see `engine`)")
+        if self.engine.guided_by == "json_schema":
+            json_schema(job.fields["response_format"], name)
+
+    def encode(self, job: Job) -> Upstream:
+        body = self.body(job)
+        if self.engine.guided_by == "json_schema" and is_guided(body):
+            schema = json_schema(body.pop("response_format"), "response_format")
+            body["json_schema"] = {"type": "object"} if schema is None else schema
+        if job.templating:
+            self._keep_template_intact(body, job.templating)
+        return Upstream(self.post("/v1/completions", body), job.stream, _Decoder(job))
+
+    def _keep_template_intact(self, body: Json, templating: Templating) -> None:
+        engine = self.engine
+        if templating.bos and isinstance(body["prompt"], str):
+            # An unknown server may heed the switch; only a tokenizer that adds a BOS says more.
+            if engine.bos_switch or (engine.owner is None and not templating.tokenizer_adds_bos):
+                body.setdefault("add_special_tokens", False)
+            else:
+                body["prompt"] = templating.without_bos(body["prompt"], self.capabilities.adds_bos)
+        if templating.end_token_ids and "stop_token_ids" not in engine.ignores:
+            body["stop_token_ids"] = [
+                *(body.get("stop_token_ids") or ()),
+                *templating.end_token_ids,
+            ]
+        if templating.kept_markers and engine.keeps_tokens_by:
+            parts = _TOKEN_LIKE.findall(" ".join(templating.kept_markers))
+            body[engine.keeps_tokens_by] = sorted({*templating.kept_markers, *parts})
+        elif templating.kept_markers:
+            body["skip_special_tokens"] = body["spaces_between_special_tokens"] = False
+
+
+class _Decoder(OpenAIDecoder):
+    api = "completions"
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._keep_offsets = job.templating is None
+
+    def read_content(self, index: int, choice: Json, events: list[Event]) -> None:
+        text = choice.get("text") if self.expects_finish else choice["text"]
+        if text:
+            events.append(Text(index, string(text)))
+
+    def read_logprobs(self, logprobs: Json) -> list[Json]:
+        """llama.cpp writes them in chat's shape, the others as parallel lists."""
+        if "content" in logprobs:
+            return super().read_logprobs(logprobs)
+        tops, offsets = logprobs.get("top_logprobs"), logprobs.get("text_offset")
+        tokens = []
+        for position, text in enumerate(logprobs.get("tokens") or ()):
+            token = logprob_entry(text, logprobs["token_logprobs"][position])
+            top = tops[position] if tops else {}
+            # An echoed prompt's first token has neither a log-probability nor alternatives.
+            token["top_logprobs"] = (
+                None if top is None else [logprob_entry(*other) for other in top.items()]
+            )
+            if offsets and self._keep_offsets and offsets[position] >= 0:
+                token["text_offset"] = integer(offsets[position])
+            tokens.append(token)
+        return tokens
+
+
+def logprob_entry(text: str, logprob: float | None) -> Json:
+    clamped = None if logprob is None else max(logprob, LOWEST_LOGPROB)
+    return {"token": text, "logprob": clamped, "bytes": list(text.encode())}

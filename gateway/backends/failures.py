@@ -1,0 +1,103 @@
+"""Whose fault a replica's error is. Statuses alone mislead, so the message counts too."""
+
+import re
+
+from gateway.backends.documents import excerpt, parse
+from gateway.core.errors import (
+    ContextOverflow,
+    GatewayError,
+    InvalidRequest,
+    NoChatTemplate,
+    ReplicaBusy,
+    ReplicaError,
+    ReplicaLoading,
+)
+from gateway.core.parameters import Json
+
+_MESSAGE_LENGTH = 2000
+
+
+def _any_of(*patterns: str) -> re.Pattern[str]:
+    return re.compile("|".join(patterns), re.IGNORECASE)
+
+
+_OVERFLOW = _any_of(
+    r"context_length_exceeded|exceed_context_size",
+    r"maximum context length|exceeds the available context size",
+    r"longer than the (maximum model|model's context) length",
+    r"exceeds maximum input length|(prompt|input) (length|is) .{0,60}(exceed|too long)",
+    r"should not exceed max_(num_tokens|seq_len)",
+    r"`inputs` (tokens \+|must have less than)",
+    r"too large to process",
+)
+_NO_TEMPLATE = _any_of(
+    r"default chat template|provide a chat template",
+    r"no chat template|chat.template is not set",
+)
+# llama.cpp answers these with status 500.
+_MISTAKE_UNDER_500 = _any_of(r"json\.exception|jinja exception|unsupported param|input is not supp")
+_TRITON_MISTAKE = _any_of(
+    r"unable to parse|failed to parse the request|attempt to access json",
+    r"expected number of inputs|unexpected (inference input|shape)|has invalid type",
+    r"lora_name|lora .{0,80} is not supported",
+    r"must be (in|at least|non-negative|greater|less|between|an? |positive)",
+    r"invalid (arg|value|param|request|input|json|schema)|cannot be empty|validation ?error",
+)
+_TRITON_BUSY = _any_of(r"maximum queue size|request timeout expired|too many requests")
+
+
+def openai_failure(status: int, body: bytes) -> GatewayError:
+    if status in (401, 403):
+        # The message may quote our key.
+        return ReplicaError(f"The replica refused the gateway ({status}): check its `api_key`.")
+    error = _error_object(body)
+    message = _message(error, body)
+    if status == 200:
+        code = error.get("code")
+        status = code if isinstance(code, int) else 500
+    if _OVERFLOW.search(f"{message} {error.get('type')} {error.get('code')}"):
+        return ContextOverflow(message, param=_param(error))
+    if status == 400 and _NO_TEMPLATE.search(message):
+        return NoChatTemplate(message, param="messages")
+    if status in (400, 413, 415, 422, 501) or _MISTAKE_UNDER_500.search(message):
+        mistake = InvalidRequest(message, param=_param(error))
+        mistake.code = error["code"] if isinstance(error.get("code"), str) else None
+        return mistake
+    if status in (429, 503):
+        busy = ReplicaBusy if status == 429 else ReplicaLoading
+        return busy(f"The replica is busy ({status}): {message}", retry_after=1)
+    return ReplicaError(f"The replica failed ({status}): {message}")
+
+
+def triton_failure(status: int, body: bytes) -> GatewayError:
+    """Triton answers 500 to a client's mistakes, and 400 or 200 to its own failures."""
+    if status not in (200, 400, 500):
+        return openai_failure(status, body)
+    body = body.strip().removeprefix(b"data:")
+    message = _message(_error_object(body), body)
+    if _OVERFLOW.search(message):
+        return ContextOverflow(message)
+    if _TRITON_BUSY.search(message):
+        return ReplicaBusy(f"The replica is busy: {message}", retry_after=1)
+    if _TRITON_MISTAKE.search(message) and "cuda" not in message.lower():
+        return InvalidRequest(message)
+    return ReplicaError(f"The replica failed: {message}")
+
+
+def _error_object(body: bytes) -> Json:
+    """Servers nest the error under `error`, or spread it over the top level."""
+    try:
+        document = parse(body)
+    except ReplicaError:
+        return {}
+    error = document.get("error") or document
+    return error if isinstance(error, dict) else document | {"message": error}
+
+
+def _message(error: Json, body: bytes) -> str:
+    message = error.get("message") or error.get("detail")
+    return str(message)[:_MESSAGE_LENGTH] if message else excerpt(body)
+
+
+def _param(error: Json) -> str | None:
+    return error["param"] if isinstance(error.get("param"), str) else None

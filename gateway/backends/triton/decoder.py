@@ -1,0 +1,181 @@
+"""Reads the answers of all three dialects."""
+
+import codecs
+import os.path
+import re
+from typing import Any
+
+import orjson
+
+from gateway.backends.completions import logprob_entry
+from gateway.backends.documents import (
+    WRONG_SHAPE,
+    integer,
+    parse,
+    parse_leniently,
+    string,
+    wrong_shape,
+)
+from gateway.backends.failures import triton_failure
+from gateway.core.backend import Job
+from gateway.core.errors import DamagedStream, ReplicaError
+from gateway.core.events import Event, Extra, Finish, Logprobs, Text, Usage
+from gateway.core.parameters import Json
+
+_BARE = frozenset({"model_name", "model_version", "text_output"})
+_UNDERSTOOD = _BARE | {
+    *("id", "sequence_id", "sequence_start", "sequence_end", "finish_reason", "stop_reason"),
+    *("num_input_tokens", "num_output_tokens", "logprobs"),
+}
+_CONTROL_TOKEN = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{3,20}\]")
+_BROKEN = "\ufffd"
+
+
+class TritonDecoder:
+    expects_finish = False
+
+    def __init__(
+        self,
+        job: Job,
+        *,
+        streamed: bool,
+        cumulative: bool,
+        echo_is_off: bool,
+        decodes_tokens_alone: bool,
+    ) -> None:
+        self.damaged = False
+        self._job = job
+        self._streamed = streamed
+        self._cumulative = cumulative and streamed
+        self._echo_is_off = echo_is_off
+        self._may_break_characters = decodes_tokens_alone and streamed
+        self._answered = False
+        self._text_began = False
+        self._sent = ""  # Of cumulative text, what has been passed on.
+        self._held = ""
+        self._utf8: codecs.IncrementalDecoder | None = None
+        self._output_tokens = 0
+        self._logprobs_seen = 0
+
+    def decode(self, document: bytes) -> list[Event]:
+        try:
+            try:
+                outputs = orjson.loads(document)
+                text = outputs.get("text_output")
+            except orjson.JSONDecodeError:
+                outputs = parse(document)
+                text = self._join_split_characters(document)
+            else:
+                if self._utf8 and text:
+                    text = self._utf8.decode(_scalar(text).encode())
+            if text is None and ("error" in outputs or not self._streamed):
+                raise triton_failure(200, document)
+            self._answered = True
+            events = self._read_text(text if type(text) is str else string(_scalar(text or "")))
+            return events if outputs.keys() <= _BARE else self._read_reports(outputs, events)
+        except WRONG_SHAPE:
+            raise wrong_shape(document) from None
+
+    def finish(self) -> list[Event]:
+        if not self._answered:
+            raise ReplicaError("The Triton model ended the request without any response.")
+        rest = self._held + (self._utf8.decode(b"", final=True) if self._utf8 else "")
+        self._held, self._utf8 = "", None
+        return [Text(0, rest)] if rest else []
+
+    def _join_split_characters(self, document: bytes) -> str | None:
+        """Triton copies a model's bytes into JSON, so a character may span two events."""
+        text = _scalar(parse_leniently(document).get("text_output"))
+        if text is None:
+            return None
+        data: bytes = text.encode("utf-8", "surrogateescape")
+        if self._cumulative:
+            return data.decode(errors="replace")
+        self._utf8 = self._utf8 or codecs.getincrementaldecoder("utf-8")("replace")
+        return self._utf8.decode(data)
+
+    def _read_text(self, text: str) -> list[Event]:
+        if text and not self._text_began:
+            self._text_began = True
+            self._refuse_echo(text)
+        if self._cumulative and text:
+            text = self._new_part(text)
+        elif self._may_break_characters and _BROKEN in text:
+            self._note_damage()
+        elif self._streamed and _BROKEN in text:
+            self.damaged = True
+        return [Text(0, text)] if text else []
+
+    def _new_part(self, text: str) -> str:
+        # A final U+FFFD is usually half a character, which the next event completes.
+        settled = text.rstrip(_BROKEN)
+        self._held = text[len(settled) :]
+        start = len(self._sent)
+        if not settled.startswith(self._sent):
+            self._note_damage()
+            start = len(os.path.commonprefix([settled, self._sent]))
+        self._sent = settled
+        return settled[start:]
+
+    def _note_damage(self) -> None:
+        if not self._job.stream:
+            raise DamagedStream("Streaming broke the replica's text.")
+        self.damaged = True
+
+    def _refuse_echo(self, text: str) -> None:
+        """An echo is decoded from tokens, so it cannot be cut off reliably."""
+        prompt = self._job.fields["prompt"]
+        if len(text) * 8 < len(prompt):
+            return
+        # A model may well repeat a plain prompt, but not one with turn markers.
+        if self._echo_is_off and not _CONTROL_TOKEN.search(prompt):
+            return
+        if (essence := _essence(prompt)) and _essence(text).startswith(essence):
+            if not self._echo_is_off or _CONTROL_TOKEN.search(text) or len(essence) > 20:
+                raise ReplicaError(
+                    "The Triton model repeats the prompt before its answer. Set "
+                    "`exclude_input_in_output` to true in its configuration."
+                )
+
+    def _read_reports(self, outputs: Json, texts: list[Event]) -> list[Event]:
+        if "error" in outputs:
+            raise triton_failure(200, orjson.dumps(outputs))
+        events: list[Event] = []
+        if self._job.api == "triton" and not outputs.keys() <= _UNDERSTOOD:
+            unknown = {name: value for name, value in outputs.items() if name not in _UNDERSTOOD}
+            events.append(Extra(0, "triton", "top", unknown))
+        if logprobs := outputs.get("logprobs"):
+            events += self._read_logprobs(_scalar(logprobs))
+        events += texts
+        if (count := outputs.get("num_output_tokens")) is not None:
+            earlier = 0 if self._cumulative else self._output_tokens
+            self._output_tokens = earlier + integer(_scalar(count))
+            if (prompt_tokens := outputs.get("num_input_tokens")) is not None:
+                events.append(Usage(integer(_scalar(prompt_tokens)), self._output_tokens))
+        reason = _scalar(outputs.get("finish_reason"))
+        if reason in ("abort", "error", "cancelled", "timeout"):
+            raise ReplicaError(f"The replica gave up on the answer (finish reason '{reason}').")
+        if reason and reason != "None":
+            events += [*self.finish(), Finish(0, string(reason))]
+        return events
+
+    def _read_logprobs(self, text: str) -> list[Event]:
+        """Each event repeats all positions so far. At each, the chosen token comes first."""
+        positions = parse_leniently(text.encode()) or []
+        tokens = []
+        for position in positions[self._logprobs_seen :]:
+            top = [logprob_entry(t["decoded_token"], t["logprob"]) for t in position.values()]
+            tokens.append(top[0] | {"top_logprobs": top})
+        self._logprobs_seen = len(positions)
+        return [Logprobs(0, tokens)] if tokens else []
+
+
+def _scalar(output: Any) -> Any:
+    """Triton writes an output of one element as a scalar, but other servers keep the array."""
+    if isinstance(output, list) and len(output) <= 1:
+        return output[0] if output else None
+    return output
+
+
+def _essence(text: str) -> str:
+    return "".join(_CONTROL_TOKEN.sub("", text).split())

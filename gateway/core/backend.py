@@ -1,0 +1,83 @@
+"""What a backend is given, and what it provides."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from gateway.core.capabilities import Capabilities
+from gateway.core.errors import GatewayError
+from gateway.core.events import Event
+from gateway.core.http import HttpRequest
+from gateway.core.parameters import Json
+
+
+@dataclass(slots=True)
+class Templating:
+    """What a backend must know about a prompt that the gateway rendered."""
+
+    bos: str  # The BOS text that the prompt begins with, or "".
+    tokenizer_adds_bos: bool | None
+    end_token_ids: tuple[int, ...]
+    images: list[str]
+    # Tool and reasoning markers that must not be stripped from the output.
+    kept_markers: tuple[str, ...]
+    # The client's field that `response_format` stands for, to name in a refusal.
+    guided_by: str = "response_format"
+
+    def without_bos(self, prompt: str, server_adds_bos: bool | None) -> str:
+        """For a server with no switch. Templates that print a BOS are for models that add one."""
+        adds = self.tokenizer_adds_bos if server_adds_bos is None else server_adds_bos
+        return prompt if adds is False else prompt.removeprefix(self.bos)
+
+
+@dataclass(slots=True)
+class Job:
+    """A request in the kind that a backend takes: with `messages`, or with a `prompt`."""
+
+    fields: Json
+    api: str  # The client's API, which owns the unknown fields.
+    stream: bool  # Whether the client streams.
+    adapter: str | None = None
+    continuous_usage: bool = False
+    templating: Templating | None = None
+    # Set once streaming has damaged an answer that the client wants whole.
+    never_stream: bool = False
+
+
+class Decoder(Protocol):
+    """Reads one answer. Choices are numbered from 0."""
+
+    # Whether a clean end without a finish reason is a cut stream, or the normal end.
+    expects_finish: bool
+    damaged: bool
+
+    def decode(self, document: bytes) -> list[Event]:
+        """Read one event of a stream, or a whole body."""
+
+    def finish(self) -> list[Event]:
+        """Give up whatever is held, at the clean end of the body."""
+
+
+@dataclass(slots=True)
+class Upstream:
+    request: HttpRequest
+    stream: bool
+    decoder: Decoder
+
+
+class Backend(Protocol):
+    """One API, as one kind of replica speaks it. It does no I/O and keeps no state."""
+
+    api: str
+    kind: Literal["chat", "completion"]
+    capabilities: Capabilities
+    # Of `n`, `prompts` (a list of them), `token_ids`, `echo` and `truncate_prompt_tokens`: those
+    # that the replica handles itself. The others are emulated or refused before a job gets here.
+    handles: frozenset[str]
+
+    def screen(self, job: Job) -> tuple[str, ...]:
+        """Name the fields that will be dropped, or raise `Unsupported`."""
+
+    def encode(self, job: Job) -> Upstream: ...
+
+    def failure(self, status: int, body: bytes) -> GatewayError:
+        """Whose fault an error answer is."""

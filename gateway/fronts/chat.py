@@ -1,0 +1,85 @@
+"""OpenAI's chat completions, as clients speak it."""
+
+from gateway.core.errors import InvalidRequest
+from gateway.core.events import Arguments, CallStart, Event, Reasoning, Text
+from gateway.core.parameters import ChatFields, Json
+from gateway.core.reply import Choice
+from gateway.core.requests import TextRequest
+from gateway.fronts.base import Encoder, Front
+from gateway.fronts.openai import Delivery, OpenAIEncoder, error_body, split_delivery
+from gateway.fronts.validation import Shape
+
+
+class _Body(Delivery, ChatFields):
+    pass
+
+
+_SHAPE = Shape(_Body)
+
+
+def decode(body: Json) -> tuple[TextRequest, Encoder]:
+    _SHAPE.check(body)
+    if "messages" not in body:
+        raise InvalidRequest("'messages' is required.", param="messages")
+    if body.get("chat_template") is not None:
+        raise InvalidRequest(
+            "'chat_template' cannot come from a request. Set it in the gateway's config.",
+            param="chat_template",
+        )
+    request, include_usage = split_delivery(body, "chat", "chat")
+    return request, _Encoder(request, include_usage)
+
+
+class _Encoder(OpenAIEncoder):
+    api = "chat"
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+    text_choices = (
+        b'[{"index":%d,"delta":{"content":%b},"logprobs":null,"finish_reason":null}]}\n\n'
+    )
+
+    _begun: frozenset[int] = frozenset()
+
+    def whole_choice(self, choice: Choice, message_extra: Json) -> Json:
+        message: Json = {"role": "assistant", "content": choice.text, **message_extra}
+        if choice.reasoning_pieces:
+            message["reasoning"] = message["reasoning_content"] = choice.reasoning
+        if choice.calls:
+            message["tool_calls"] = [
+                _call(call.id, call.name, call.arguments) for call in choice.calls.values()
+            ]
+        if not message["content"] and (choice.calls or choice.reasoning_pieces):
+            message["content"] = None
+        return {"message": message}
+
+    def chunk_choice(self, index: int, event: Event | None, message_extra: Json) -> Json:
+        delta = _delta(event) | message_extra
+        if index not in self._begun:
+            # The role rides with the first token: alone, it would falsify the time to that token.
+            self._begun |= {index}
+            delta = {"role": "assistant", **delta}
+        return {"delta": delta}
+
+    def logprobs(self, index: int, tokens: list[Json]) -> Json:
+        return {"content": tokens}
+
+
+def _call(call_id: str, name: str, arguments: str) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _delta(event: Event | None) -> Json:
+    match event:
+        case Text(_, text):
+            return {"content": text}
+        case Reasoning(_, text):
+            return {"reasoning": text, "reasoning_content": text}
+        case Arguments(_, call, text):
+            return {"tool_calls": [{"index": call, "function": {"arguments": text}}]}
+        case CallStart(_, call, call_id, name):
+            return {"tool_calls": [{"index": call, **_call(call_id, name, "")}]}
+    return {}
+
+
+FRONT = Front(decode, error_body)

@@ -1,0 +1,27 @@
+"""The limits that hold for a text request, whichever front decoded it."""
+
+from gateway.config.schema import Limits
+from gateway.core.errors import InvalidRequest
+from gateway.core.requests import TextRequest
+
+
+def check_limits(request: TextRequest, limits: Limits) -> None:
+    choices = request.n
+    if request.kind == "chat":
+        check_limit("messages", len(request.messages), limits.messages, "messages")
+        check_limit("tools", len(request.tools), limits.tools, "tools")
+    else:
+        choices *= len(request.prompts)
+    if choices > 1:
+        check_limit("n" if request.n > 1 else "prompt", choices, limits.choices, "choices")
+    if stop := request.stop:
+        check_limit("stop", len(stop), limits.stop_strings, "stop_strings")
+        check_limit("stop", max(map(len, stop)), limits.stop_length, "stop_length")
+
+
+def check_limit(param: str, size: int, limit: int, setting: str) -> None:
+    if size > limit:
+        raise InvalidRequest(
+            f"'{param}' is too large: {size}, and the limit is {limit} (limits.{setting}).",
+            param=param,
+        )

@@ -1,0 +1,180 @@
+"""Triton's `generate` and `generate_stream`, as clients speak them."""
+
+from typing import NotRequired
+
+import orjson
+from typing_extensions import TypedDict
+
+from gateway.core.errors import GatewayError, InvalidRequest
+from gateway.core.events import Event, Extra, Finish, Logprobs, Reasoning, Text, Usage
+from gateway.core.parameters import CompletionFields, Json
+from gateway.core.reply import Reply, collect
+from gateway.core.requests import TextRequest
+from gateway.core.sse import HEARTBEAT, encode_event
+from gateway.fronts.base import Encoder, Front
+from gateway.fronts.validation import Shape
+
+# TensorRT-LLM's names, old and new, and ours.
+_SYNONYMS = {
+    "stop_words": "stop",
+    "random_seed": "seed",
+    "min_length": "min_tokens",
+    "num_return_sequences": "n",
+    "streaming": "stream",
+    "exclude_input_from_output": "exclude_input_in_output",
+}
+
+
+class _Body(TypedDict):
+    text_input: str | list[str]
+    parameters: NotRequired[Json | None]
+
+
+class _Switches(TypedDict, total=False):
+    id: str
+    stream: bool
+    lora_name: str
+    exclude_input_in_output: bool
+    return_finish_reason: bool
+    return_num_input_tokens: bool
+    return_num_output_tokens: bool
+    return_logprobs: bool
+
+
+class _Options(_Switches, CompletionFields):
+    pass
+
+
+_BODY = Shape(_Body)
+_OPTIONS = Shape(_Options)
+_SWITCHES = tuple(_Switches.__annotations__)
+
+
+def error_body(error: GatewayError) -> Json:
+    return {"error": error.message}
+
+
+def front(model: str, version: str, stream_route: bool) -> Front:
+    """Triton names the model in the path, so each path has a front of its own."""
+
+    def decode(body: Json) -> tuple[TextRequest, Encoder]:
+        _BODY.check(body)
+        prompt = body.pop("text_input")
+        if prompt == []:
+            raise InvalidRequest("'text_input' must not be empty.", param="text_input")
+        options = _gather_options(body)
+        _OPTIONS.check(options)
+        switches = {name: options.pop(name) for name in _SWITCHES if name in options}
+        if switches.get("exclude_input_in_output") is False:
+            options["echo"] = True
+        if switches.get("return_logprobs"):
+            options.setdefault("logprobs", 0)
+        name = switches.get("lora_name") or model
+        request = TextRequest(name, "completion", {"prompt": prompt, **options}, stream_route)
+        request.api = "triton"
+        return request, _Encoder(model, version, switches, request.n * len(request.prompts))
+
+    return Front(decode, error_body)
+
+
+def _gather_options(body: Json) -> Json:
+    """Options may stand at top level, in `parameters` and in `sampling_parameters`."""
+    places = [body, body.pop("parameters", None) or {}]
+    places += [_sampling_parameters(place.pop("sampling_parameters", None)) for place in places]
+    options: Json = {}
+    for place in places:
+        for given, value in place.items():
+            name = given.removeprefix("sampling_param_")
+            name = _SYNONYMS.get(name, name)
+            if name in ("prompt", "model", "stream_options"):
+                raise InvalidRequest(f"'{given}' is not an input of this route.", param=given)
+            if name == "bad_words" and isinstance(value, str):
+                value = [value] if value else None
+            if value is not None and options.setdefault(name, value) != value:
+                raise InvalidRequest(f"'{given}' is given twice, with two values.", param=given)
+    return options
+
+
+def _sampling_parameters(value: object) -> Json:
+    try:
+        parsed = orjson.loads(value) if value and isinstance(value, str) else value or {}
+    except orjson.JSONDecodeError:
+        parsed = None
+    if not isinstance(parsed, dict):
+        raise InvalidRequest(
+            "'sampling_parameters' must be a JSON object, or a string that holds one.",
+            param="sampling_parameters",
+        )
+    return parsed
+
+
+class _Encoder:
+    """Writes the outputs of Triton's vLLM backend: scalars, or arrays for several sequences."""
+
+    def __init__(self, model: str, version: str, switches: Json, choices: int) -> None:
+        self._switches = switches
+        self._choices = choices
+        self._identity = {"model_name": model, "model_version": version}
+        if "id" in switches:
+            self._identity = {"id": switches["id"], **self._identity}
+        # As in Triton, `stream: false` on the streaming route gives a single event.
+        self._deltas = switches.get("stream", True)
+        self._held: list[Event] = []
+        self._sent = False
+
+    def whole(self, reply: Reply) -> bytes:
+        texts, reasonings = [""] * self._choices, [""] * self._choices
+        reasons, logprobs = ["None"] * self._choices, ["null"] * self._choices
+        for choice in reply.choices:
+            texts[choice.index], reasonings[choice.index] = choice.text, choice.reasoning
+            if choice.finish:
+                reasons[choice.index] = choice.finish.reason
+            if choice.logprobs:
+                logprobs[choice.index] = orjson.dumps(choice.logprobs).decode()
+        outputs = {"text_output": texts}
+        if any(reasonings):
+            outputs["reasoning_output"] = reasonings
+        if self._switches.get("return_finish_reason"):
+            outputs["finish_reason"] = reasons
+        if self._switches.get("return_logprobs"):
+            outputs["logprobs"] = logprobs
+        document: Json = self._identity | reply.extra("triton", "top")
+        for name, values in outputs.items():
+            document[name] = values if self._choices > 1 else values[0]
+        return orjson.dumps(document | self._counts(reply.usage))
+
+    def feed(self, events: list[Event]) -> bytes:
+        written = []
+        for event in events:
+            self._held.append(event)
+            if self._deltas and isinstance(event, Text | Reasoning):
+                written.append(self._flush(Text, Reasoning, Logprobs, Extra))
+        return b"".join(written)
+
+    def heartbeat(self) -> bytes:
+        return HEARTBEAT
+
+    def finish(self) -> bytes:
+        """Finish reasons and counts go in a last event, if the client asked for them."""
+        asked = any(value for name, value in self._switches.items() if name.startswith("return_"))
+        if self._sent and not asked:
+            return b""
+        return self._flush(Text, Reasoning, Logprobs, Extra, Finish, Usage)
+
+    def fail(self, error: GatewayError) -> bytes:
+        return encode_event(orjson.dumps(error_body(error)))
+
+    def _flush(self, *kinds: type) -> bytes:
+        ready = [event for event in self._held if isinstance(event, kinds)]
+        self._held = [event for event in self._held if not isinstance(event, kinds)]
+        self._sent = True
+        return encode_event(self.whole(collect(ready)))
+
+    def _counts(self, usage: Usage | None) -> Json:
+        if usage is None:
+            return {}
+        counts = {
+            "num_input_tokens": usage.prompt_tokens,
+            "num_output_tokens": usage.completion_tokens,
+        }
+        return {name: n for name, n in counts.items() if self._switches.get(f"return_{name}")}
