@@ -1,0 +1,83 @@
+"""Who is calling, what they may use, and how much."""
+
+import hashlib
+import secrets
+from collections.abc import Mapping
+
+from gateway.access.limits import RateLimit
+from gateway.access.local import require_local
+from gateway.access.window import Window
+from gateway.config.keys import KeyConfig, distinct_keys
+from gateway.core.errors import Forbidden, Unauthorized
+from gateway.shared.redis import RedisLink
+
+__all__ = ["Access", "Caller"]
+
+
+class Caller:
+    """The holder of one key; or anybody, where there are no keys."""
+
+    def __init__(self, key: KeyConfig | None = None, limit: RateLimit | None = None) -> None:
+        self.name = key.name if key else ""
+        self.admin = key is not None and key.admin
+        self.limited = limit is not None
+        self._models = None if key is None or key.models is None else frozenset(key.models)
+        self._limit = limit
+
+    def may_use(self, model: str) -> bool:
+        return self._models is None or model in self._models
+
+    async def admit(self) -> None:
+        """Count one request, or raise `RateLimited`."""
+        if self._limit:
+            await self._limit.admit()
+
+    def spend(self, tokens: int) -> None:
+        if self._limit:
+            self._limit.spend(tokens)
+
+
+class Access:
+    def __init__(
+        self, keys: list[KeyConfig], redis: RedisLink | None, previous: "Access | None" = None
+    ) -> None:
+        """Raises `ValueError` for a key file that cannot be read, or two keys that are alike."""
+        self._anonymous = None if keys else Caller()
+        self._salt = secrets.token_bytes(16)
+        self._callers: dict[bytes, Caller] = {}
+        self._windows: dict[str, tuple[Window, Window]] = {}
+        earlier = previous._windows if previous else {}
+        for key in distinct_keys(keys):
+            limit = None
+            if key.requests_per_minute or key.tokens_per_minute:
+                windows = self._windows[key.name] = earlier.get(key.name) or (Window(), Window())
+                limit = RateLimit(key, *windows, redis)
+            self._callers[self._digest(key.read_secret().encode())] = Caller(key, limit)
+
+    def identify(self, headers: Mapping[bytes, bytes]) -> Caller:
+        """Header names are in lower case. Raises `Unauthorized`."""
+        if self._anonymous:
+            return self._anonymous
+        scheme, _, token = headers.get(b"authorization", b"").strip().partition(b" ")
+        bearer = token.strip() if scheme.lower() == b"bearer" else b""
+        api_key = headers.get(b"x-api-key", b"").strip()
+        # Some clients send both, with a placeholder in one.
+        for secret in (bearer, api_key):
+            if secret and (caller := self._callers.get(self._digest(secret))):
+                return caller
+        if bearer or api_key:
+            raise Unauthorized("The API key is not valid.")
+        raise Unauthorized(
+            "An API key is needed: send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
+        )
+
+    def require_admin(self, headers: Mapping[bytes, bytes], client_host: str | None) -> None:
+        """Raises `Unauthorized` or `Forbidden`."""
+        if self._anonymous:
+            require_local(headers, client_host)
+        elif not (caller := self.identify(headers)).admin:
+            raise Forbidden(f"The key {caller.name!r} is not an admin key.")
+
+    def _digest(self, secret: bytes) -> bytes:
+        # Only keyed digests are compared, so the time taken tells nothing of how near a guess was.
+        return hashlib.blake2s(secret, key=self._salt).digest()

@@ -1,0 +1,203 @@
+"""One generation under way, and the clients who listen to it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from gateway.cache.entry import Recording
+from gateway.cache.listener import Listener
+from gateway.cache.store import Lookup
+from gateway.core.errors import GatewayError, Unavailable
+from gateway.core.events import Backlog, Event, Extra, Finish, Sink
+from gateway.core.record import Record
+
+Produce = Callable[[Record, Sink], Awaitable[None]]
+
+_MAX_LAG = 8 * 2**20  # How far a client may fall behind the fastest, in stored bytes.
+_QUEUE_POLL = 0.05
+_IDENTITY = ("id", "created")
+_CUT_SHORT = ("abort", "error")
+
+
+class NotShared(GatewayError):
+    """The answer will not do for this follower, which has been sent none of it."""
+
+
+class Flight:
+    """It has a task of its own, so that it outlives the request that started it.
+
+    The fastest listener sets the pace, and the last to leave cancels it. `settle` is called once,
+    when nobody may join any more: with the entry, if there is one to store.
+    """
+
+    __slots__ = (
+        "_finished",
+        "_front_dropped",
+        "_leader",
+        "_listeners",
+        "_max_lag",
+        "_pause",
+        "_record",
+        "_recording",
+        "_settle",
+        "_spoiled",
+        "_task",
+        "lookup",
+    )
+
+    def __init__(
+        self,
+        lookup: Lookup,
+        record: Record,
+        max_entry: int,
+        settle: Callable[["Flight", bytes | None], None],
+    ) -> None:
+        self.lookup = lookup
+        self._record = record
+        self._front_dropped = record.dropped
+        self._settle = settle
+        self._recording: Recording | None = Recording(max_entry)
+        self._max_lag = max_entry + _MAX_LAG
+        self._finished = self._spoiled = False
+        self._leader: Listener | None = None
+        self._listeners: tuple[Listener, ...] = ()
+        self._pause: Backlog = None
+        self._task: asyncio.Task[None] | None = None
+
+    async def lead(self, sink: Sink, produce: Produce) -> None:
+        leader = self._leader = Listener(self._record, sink, self._max_lag)
+        self._listeners = (leader,)
+        self._task = asyncio.get_running_loop().create_task(self._generate(produce))
+        try:
+            await leader.listen(self._resume)
+        finally:
+            self._leader = None
+            self._remove(leader)
+        if leader.error is not None:
+            raise leader.error
+
+    async def follow(self, record: Record, sink: Sink) -> Listener:
+        """Listen from the first event to the last. The listener tells how it ended."""
+        assert self._recording is not None
+
+        def copy_headers() -> None:
+            record.backend = self._record.backend
+            add_dropped(record, self._dropped())
+
+        live = record.stream and self._record.stream
+        missed = self._recording.copy(self._max_lag)
+        follower = Listener(record, sink, self._max_lag, live, missed, copy_headers)
+        self._listeners += (follower,)
+        try:
+            self._dismiss_unsuited()
+            self._resume()
+            await self._share_the_queue(follower)
+            await follower.listen(self._resume)
+        finally:
+            record.waiting = False
+            self._remove(follower)
+        return follower
+
+    @property
+    def stream(self) -> bool:
+        return self._record.stream
+
+    def write(self, events: list[Event]) -> Backlog:
+        shared = events
+        for event in events:
+            if type(event) is Finish:
+                self._finished = True
+                self._spoiled |= event.reason in _CUT_SHORT
+            elif type(event) is Extra and event.place == "envelope":
+                shared = _without_identity(events)
+        if self._recording is not None:
+            self._recording.add(shared)
+            if self._recording.lost:
+                self._close(None)
+        if self._record.unstorable is not None:
+            self._dismiss_unsuited()
+        welcome = False
+        for listener in self._listeners:
+            welcome |= listener.offer(events if listener is self._leader else shared)
+            if listener.ended:
+                self._remove(listener)
+        if welcome or not self._listeners:
+            return None
+        if self._pause is None or self._pause.done():
+            self._pause = asyncio.get_running_loop().create_future()
+            self.lookup.stalled = True
+        return self._pause
+
+    async def _generate(self, produce: Produce) -> None:
+        error: BaseException | None = Unavailable("The generation was cancelled.")
+        entry = None
+        try:
+            await produce(self._record, self)
+            storable = self._finished and not self._spoiled and self._record.unstorable is None
+            if storable and self._recording is not None:
+                entry = self._recording.to_entry(self._dropped())
+            error = None
+        except Exception as failure:
+            error = failure
+        finally:
+            self._task = None
+            self._close(entry)
+            if self._record.unstorable is not None:
+                self._dismiss_unsuited()
+            listeners, self._listeners = self._listeners, ()
+            for listener in listeners:
+                listener.end(error)
+
+    async def _share_the_queue(self, follower: Listener) -> None:
+        """While the leader is queued, no heartbeat may commit a follower to status 200 either."""
+        while self._record.waiting and not follower.ended:
+            follower.record.waiting = True
+            await asyncio.sleep(_QUEUE_POLL)
+        follower.record.waiting = False
+
+    def _dismiss_unsuited(self) -> None:
+        reason = self._record.unstorable
+        if reason == "unseeded":
+            self._close(None)
+        for listener in self._listeners:
+            unsuited = reason == "unseeded" or (reason == "damaged" and not listener.record.stream)
+            if unsuited and listener is not self._leader and not listener.served:
+                listener.end(NotShared(f"The shared answer is {reason}."))
+                self._remove(listener)
+
+    def _dropped(self) -> list[str]:
+        """Without those of the leader's front, which another client may not have sent."""
+        return [name for name in self._record.dropped if name not in self._front_dropped]
+
+    def _resume(self) -> None:
+        self.lookup.stalled = False
+        if self._pause is not None and not self._pause.done():
+            self._pause.set_result(None)
+
+    def _remove(self, listener: Listener) -> None:
+        if listener not in self._listeners:
+            return
+        self._listeners = tuple(other for other in self._listeners if other is not listener)
+        if not self._listeners and self._task is not None:
+            self._close(None)
+            self._task.cancel()
+
+    def _close(self, entry: bytes | None) -> None:
+        if self._recording is not None:
+            self._recording = None
+            self._settle(self, entry)
+
+
+def add_dropped(record: Record, names: list[str]) -> None:
+    if names:
+        record.dropped = tuple(dict.fromkeys((*record.dropped, *names)))
+
+
+def _without_identity(events: list[Event]) -> list[Event]:
+    """Each answer gets its own id and time from its front."""
+    kept: list[Event] = []
+    for event in events:
+        if type(event) is not Extra or event.place != "envelope":
+            kept.append(event)
+        elif fields := {key: value for key, value in event.fields.items() if key not in _IDENTITY}:
+            kept.append(Extra(event.choice, event.api, "envelope", fields))
+    return kept

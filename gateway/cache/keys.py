@@ -1,0 +1,102 @@
+"""Keys: equal for two requests only if the answer to one will do for the other."""
+
+import hashlib
+import json
+import time
+from pathlib import Path
+
+import orjson
+
+from gateway.config.cache import CacheMode
+from gateway.config.models import ModelConfig
+from gateway.core.parameters import DELIVERY, KNOWN, Json
+from gateway.core.requests import TextRequest
+
+TAG_LENGTH = 12
+
+# Every other setting counts, so a new one can cost a miss but never give a wrong answer.
+_NOT_SHAPING = {
+    "balance",
+    "cache",
+    "fallback",
+    "health",
+    "max_concurrency",
+    "queue",
+    "retry",
+    "timeouts",
+}
+# Counted in another form: as the kinds of replica, or by the content of the file.
+_COUNTED_APART = {"api", "backends", "chat_template", "engine", "model"}
+# vLLM and llama.cpp draw a seed of their own for these.
+_NO_SEED = (None, -1, 2**32 - 1)
+
+
+def model_tag(name: str) -> str:
+    """Starts all of one model's keys, so that they can be cleared together."""
+    return hashlib.sha256(name.encode(errors="replace")).hexdigest()[:TAG_LENGTH]
+
+
+class Keys:
+    """Makes the keys of one model."""
+
+    def __init__(
+        self,
+        name: str,
+        config: ModelConfig,
+        files_digest: str,
+        prints_date: bool,
+        mode: CacheMode,
+        shared: bool,
+    ) -> None:
+        self._tag = model_tag(name)
+        self._prints_date = prints_date
+        self._mode = mode
+        self._shared = shared
+        settings = json.dumps([name, files_digest, _shaping_settings(config)], sort_keys=True)
+        self._settings = hashlib.sha256(settings.encode()).digest()
+
+    def for_text(self, request: TextRequest, scope: str, served: str) -> str | None:
+        fields = request.fields
+        if self._mode != "always" and (self._mode == "off" or not _is_deterministic(fields)):
+            return None
+        canonical = [
+            (name, _whole(value) if type(value) is float else value)
+            for name, value in sorted(fields.items())
+            if name not in DELIVERY
+        ]
+        api = None if KNOWN.issuperset(fields) else request.api
+        date = time.strftime("%Y-%m-%d") if self._prints_date and request.kind == "chat" else None
+        return self._key(scope, served, request.kind, (request.model, api, date, canonical))
+
+    def for_input(self, scope: str, served: str, parts: tuple[object, ...]) -> str | None:
+        return None if self._mode == "off" else self._key(scope, served, "input", parts)
+
+    def _key(self, scope: str, served: str, kind: str, parts: tuple[object, ...]) -> str:
+        identity = (None if self._shared else scope, served, kind, parts)
+        try:
+            data = orjson.dumps(identity)
+        except TypeError:  # Bytes, a lone surrogate or an integer beyond 64 bits.
+            data = ascii(identity).encode()
+        return f"{self._tag}:{hashlib.sha256(self._settings + data).hexdigest()}"
+
+
+def _is_deterministic(fields: Json) -> bool:
+    return fields.get("temperature") == 0 or fields.get("seed") not in _NO_SEED
+
+
+def _whole(number: float) -> float:
+    return int(number) if number.is_integer() and abs(number) < 2**53 else number
+
+
+def _shaping_settings(config: ModelConfig) -> Json:
+    # Without the defaults, so that keys outlive a release that adds a setting.
+    settings = config.model_dump(
+        mode="json", exclude=_NOT_SHAPING | _COUNTED_APART, exclude_defaults=True
+    )
+    if config.tokenizer and Path(config.tokenizer).is_absolute():
+        del settings["tokenizer"]
+    kinds = {
+        (each.api or config.api, each.engine or config.engine, each.model or config.model or "")
+        for each in config.backends
+    }
+    return settings | {"backends": sorted(kinds)}

@@ -1,0 +1,160 @@
+"""One model's view of the cache: replay an answer, follow one under way, or generate it."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+from gateway.cache.control import USE_CACHE, CacheControl
+from gateway.cache.entry import read_answer, seal, unseal
+from gateway.cache.flight import Flight, NotShared, Produce, add_dropped
+from gateway.cache.keys import Keys
+from gateway.cache.listener import FellBehind
+from gateway.cache.replay import replay
+from gateway.cache.store import Lookup, Store
+from gateway.core.errors import InvalidRequest
+from gateway.core.events import Sink
+from gateway.core.record import Record
+from gateway.core.requests import TextRequest
+
+# A request waits for this many leaders in turn, so that failures cannot make a long line of them.
+_MAX_LEADERS = 2
+_FIRST_POLL = 0.005
+_LONGEST_POLL = 0.1
+
+
+@dataclass(slots=True, unsafe_hash=True)
+class InputKey:
+    """One request's key for one input. `get_many` leaves in it what `put` needs."""
+
+    text: str
+    lookup: Lookup | None = field(default=None, compare=False, repr=False)
+
+
+class ModelCache:
+    def __init__(
+        self, keys: Keys, store: Store, flights: dict[str, Flight], ttl: float, max_entry: int
+    ) -> None:
+        self._keys = keys
+        self._store = store
+        self._flights = flights
+        self._ttl = ttl
+        self._max_entry = max_entry
+
+    def key(self, request: TextRequest, scope: str, served: str = "") -> str | None:
+        """None if the mode does not cache it. `served` is the model's name on the replicas."""
+        return self._keys.for_text(request, scope, served)
+
+    async def serve(
+        self, key: str, record: Record, sink: Sink, produce: Produce, control: CacheControl
+    ) -> None:
+        """Write the whole answer to `sink`, or raise. `record.cache` is set before any of it."""
+        if not control.store:
+            record.cache = "bypass"
+            return await produce(record, sink)
+        lookup = await self._store.find(key)
+        if control.read:
+            missed = await self._share(lookup, record, sink)
+            if missed is None:
+                return None
+            lookup = missed
+        record.cache = "miss" if lookup.answered else "bypass"
+        flight = Flight(lookup, record, self._max_entry, self._settle)
+        if self._flight_for(lookup) is None:
+            self._flights[key] = flight
+        return await flight.lead(sink, produce)
+
+    def input_key(self, scope: str, served: str, *parts: object) -> InputKey | None:
+        """`parts` are the input and all else that shapes its result. None if the mode is off."""
+        text = self._keys.for_input(scope, served, parts)
+        return None if text is None else InputKey(text)
+
+    async def get_many(
+        self, keys: list[InputKey], control: CacheControl = USE_CACHE
+    ) -> list[bytes | None]:
+        if not control.store:
+            return [None] * len(keys)
+        values = []
+        lookups = await self._store.find_many([key.text for key in keys])
+        for key, lookup in zip(keys, lookups, strict=True):
+            key.lookup = lookup
+            values.append(unseal(lookup.entry) if lookup.entry and control.read else None)
+        return values
+
+    def put(self, key: InputKey, value: bytes) -> None:
+        """Store under a key that went through `get_many`, unless it was cleared since."""
+        entry = seal(value)
+        if key.lookup is not None and len(entry) <= self._max_entry:
+            self._store.keep(key.lookup, entry, self._ttl)
+
+    async def _share(self, lookup: Lookup, record: Record, sink: Sink) -> Lookup | None:
+        """Serve another request's answer; else return the lookup to generate one with."""
+        key = lookup.key
+        leaders = 0
+        while True:
+            if lookup.entry is not None:
+                if await _replay(lookup.entry, record, sink, waited=leaders > 0):
+                    return None
+                lookup = await self._store.find(key, damaged=lookup)
+                if lookup.entry is not None:
+                    return lookup
+            flight = self._flight_for(lookup)
+            if leaders >= _MAX_LEADERS or not (flight or lookup.taken):
+                return lookup
+            leaders += 1
+            record.cache = "coalesced"
+            if flight is None:
+                lookup = await self._outwait(lookup)
+                continue
+            self._store.release(lookup)
+            follower = await flight.follow(record, sink)
+            error = follower.error
+            if error is None:
+                return None
+            if isinstance(error, NotShared | FellBehind) and not follower.served:
+                if not flight.stream or record.stream:
+                    leaders = _MAX_LEADERS
+            elif follower.served or (
+                flight.stream == record.stream
+                and (isinstance(error, InvalidRequest) or leaders >= _MAX_LEADERS)
+            ):
+                raise error
+            lookup = await self._store.find(key)
+
+    async def _outwait(self, leased: Lookup) -> Lookup:
+        """Wait until another worker's lease has become an entry, or has gone."""
+        pause = _FIRST_POLL
+        while True:
+            await asyncio.sleep(pause)
+            pause = min(pause * 1.5, _LONGEST_POLL)
+            lookup = await self._store.find(leased.key)
+            if lookup.mark != leased.mark:
+                return lookup
+
+    def _flight_for(self, lookup: Lookup) -> Flight | None:
+        """This worker's generation of that answer, unless it began before a clear."""
+        flight = self._flights.get(lookup.key)
+        if flight and (flight.lookup.mark == lookup.mark or not lookup.answered):
+            return flight
+        return None
+
+    def _settle(self, flight: Flight, entry: bytes | None) -> None:
+        lookup = flight.lookup
+        if self._flights.get(lookup.key) is flight:
+            del self._flights[lookup.key]
+        if entry is None:
+            self._store.release(lookup)
+        else:
+            self._store.keep(lookup, entry, self._ttl)
+
+
+async def _replay(entry: bytes, record: Record, sink: Sink, waited: bool) -> bool:
+    answer = read_answer(entry)
+    if answer is None:
+        return False
+    events, dropped = answer
+    record.cache = "coalesced" if waited else "hit"
+    add_dropped(record, dropped)
+    if record.stream:
+        await replay(events, sink)
+    else:
+        sink.write(events)
+    return True
