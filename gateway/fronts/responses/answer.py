@@ -158,7 +158,7 @@ class ResponsesEncoder(BlockEncoder):
         if block.kind != "call":
             return block.text
         if self._toolbox.origin(block.name).custom:
-            return custom_input(block.text)
+            return custom_input(block.text, block.cut)
         return block.text or ("" if block.cut else "{}")
 
     def _item(self, block: Block, text: str, status: str) -> Json:

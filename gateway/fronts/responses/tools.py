@@ -30,10 +30,10 @@ def custom_arguments(text: str) -> str:
     return json.dumps({"input": text}, ensure_ascii=False)
 
 
-def custom_input(arguments: str) -> str:
-    """The one string in the arguments, even if cut off; else whatever the model wrote."""
+def custom_input(arguments: str, cut: bool) -> str:
+    """The one string in the arguments; else whatever the model wrote."""
     with contextlib.suppress(ValueError):
-        value = from_json(arguments, allow_partial="trailing-strings")
+        value = from_json(arguments, allow_partial="trailing-strings" if cut else False)
         if isinstance(value, dict) and len(value) == 1:
             [value] = value.values()
         if isinstance(value, str):
