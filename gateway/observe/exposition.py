@@ -1,6 +1,5 @@
 """A server's numbers in Prometheus's text format."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from itertools import accumulate
 
@@ -90,21 +89,19 @@ def _stores(redis: Json, cache: Json) -> Iterator[Metric]:
 def _models(models: dict[str, Json]) -> Iterator[Metric]:
     enabled = GaugeFamily("gateway_model_enabled", "0 if it failed to load.", labels=["model"])
     depth = GaugeFamily("gateway_queue_depth", "Requests waiting for a replica.", labels=["model"])
-    replicas = defaultdict(list)
     for name, model in models.items():
         enabled.add_metric([name], not model["error"])
         depth.add_metric([name], model["queued"])
-        for replica in model["replicas"]:
-            replicas[name, replica["name"]].append(replica)
     yield enabled
     yield depth
-    for kind, field, combine, description in (
-        (GaugeFamily, "healthy", min, "1 while every worker finds the replica healthy."),
-        (GaugeFamily, "in_flight", sum, "Requests that the replica is working on."),
-        (CounterFamily, "requests", sum, "Attempts sent to the replica."),
-        (CounterFamily, "failures", sum, "Attempts that the replica failed."),
+    for kind, field, description in (
+        (GaugeFamily, "healthy", "1 while every worker finds the replica healthy."),
+        (GaugeFamily, "in_flight", "Requests that the replica is working on."),
+        (CounterFamily, "requests", "Attempts sent to the replica."),
+        (CounterFamily, "failures", "Attempts that the replica failed."),
     ):
         family = kind(f"gateway_replica_{field}", description, labels=["model", "replica"])
-        for labels, namesakes in replicas.items():
-            family.add_metric(labels, combine(replica[field] for replica in namesakes))
+        for name, model in models.items():
+            for replica in model["replicas"]:
+                family.add_metric([name, replica["name"]], replica[field])
         yield family

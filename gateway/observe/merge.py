@@ -83,17 +83,16 @@ def _model(living: list[Json], dead: list[Json]) -> Json:
         "error": _first(living, "error"),
         "queued": sum(_each(living, "queued")),
         "replicas": [
-            _replica(views, dead_replicas.get(identity, []))
-            for identity, views in living_replicas.items()
+            _replica(views, dead_replicas.get(name, [])) for name, views in living_replicas.items()
         ],
     }
 
 
-def _by_replica(models: list[Json]) -> dict[tuple[str, str | None], list[Json]]:
-    views: dict[tuple[str, str | None], list[Json]] = {}
+def _by_replica(models: list[Json]) -> dict[str, list[Json]]:
+    views: dict[str, list[Json]] = {}
     for model in models:
         for replica in model["replicas"]:
-            views.setdefault((replica["name"], replica["address"]), []).append(replica)
+            views.setdefault(replica["name"], []).append(replica)
     return views
 
 

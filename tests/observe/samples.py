@@ -32,7 +32,6 @@ def observe(observer, *records):
 def status(model="smol", queued=0, config=None, redis=None, **replica):
     replica = {
         "name": "gpu-1:8000",
-        "address": None,
         "state": "healthy",
         "healthy": True,
         "in_flight": 0,
