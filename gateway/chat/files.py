@@ -1,0 +1,274 @@
+"""What a model's own files say: its template, tokenizer, end tokens and context length."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gateway.chat.hub import ModelFilesError, read_model_folder
+from gateway.chat.template import BadTemplate, ChatTemplate
+from gateway.chat.tokenizer import Tokenizer, fingerprint
+from gateway.config.models import ModelConfig
+from gateway.config.schema import Limits
+from gateway.core.capabilities import ServedTemplate
+from gateway.core.parameters import Json
+
+__all__ = ["ModelFiles", "ModelFilesError", "load_model_files"]
+
+_LENGTH_KEYS = (
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "seq_length",
+    "max_target_positions",
+    "max_sequence_length",
+    "max_seq_length",
+    "seq_len",
+)
+# With these, the length in the file is the scaled one already.
+_PRESCALED_ROPE = ("su", "longrope", "llama3", "yarn", "deepseek_yarn", "deepseek_llama_scaling")
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    template: ChatTemplate | None
+    tokenizer: Tokenizer | None
+    bos_token: str | None
+    adds_bos: bool | None  # Whether a server with this tokenizer puts BOS before a prompt.
+    end_tokens: tuple[str, ...]
+    end_token_ids: tuple[int, ...]
+    context_length: int | None
+    config: Json  # config.json
+    pooling: Json  # sentence-transformers' 1_Pooling/config.json
+    digest: str  # Changes whenever any of the above does.
+
+
+@dataclass(frozen=True)
+class _Folder:
+    name: str | None
+    files: dict[str, bytes]
+
+    def text(self, path: str) -> str:
+        return _decode(self.files[path], f"tokenizer: {path} of {self.name}")
+
+    def json(self, path: str) -> Json:
+        if path not in self.files:
+            return {}
+        try:
+            value = json.loads(self.text(path))
+        except ValueError as error:
+            raise self.fault(path, f"is not valid JSON: {error}") from None
+        if not isinstance(value, dict):
+            raise self.fault(path, "is not a JSON object")
+        return value
+
+    def fault(self, path: str, problem: str) -> ModelFilesError:
+        return ModelFilesError(f"tokenizer: {path} of {self.name} {problem}.")
+
+
+def load_model_files(
+    config: ModelConfig,
+    limits: Limits,
+    served: ServedTemplate | None = None,
+    *,
+    offline: bool = False,
+    previous: Iterable[ModelFiles] = (),
+) -> ModelFiles:
+    """Blocks. A tokenizer among `previous` is shared if its file is the same."""
+    name = config.tokenizer
+    folder = _Folder(name, read_model_folder(name, offline) if name else {})
+    settings = folder.json("tokenizer_config.json")
+    model_config = folder.json("config.json")
+    tokenizer = _tokenizer(folder, previous)
+    listed = _listed_tokens(settings)
+    special = _special_tokens(folder, settings, served)
+
+    origin, sources = _template_sources(config, folder, settings, served)
+    template = None
+    if sources:
+        try:
+            template = ChatTemplate(
+                sources,
+                special,
+                limits=limits,
+                control_tokens=config.control_tokens,
+                tokenizer=tokenizer,
+                added_tokens=_added_tokens(settings, listed),
+            )
+        except BadTemplate as error:
+            raise ModelFilesError(f"{origin} is not a usable chat template: {error}") from None
+
+    # A server takes these from config.json where there is no generation_config.json.
+    generation = folder.json("generation_config.json") or _text_config(model_config)
+    texts = [special.get("eos_token"), template.end_of_turn if template else None]
+    end_tokens, end_ids = _end_tokens(texts, generation.get("eos_token_id"), tokenizer, listed)
+    hashes = {path: fingerprint(content) for path, content in folder.files.items()}
+    identity = json.dumps([hashes, sources, special, config.control_tokens], sort_keys=True)
+    return ModelFiles(
+        template=template,
+        tokenizer=tokenizer,
+        bos_token=special.get("bos_token"),
+        adds_bos=_adds_bos(tokenizer, special.get("bos_token"), settings),
+        end_tokens=end_tokens,
+        end_token_ids=end_ids,
+        context_length=_context_length(model_config, settings),
+        config=model_config,
+        pooling=folder.json("1_Pooling/config.json"),
+        digest=hashlib.sha256(identity.encode()).hexdigest(),
+    )
+
+
+def _decode(content: bytes, origin: str) -> str:
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ModelFilesError(f"{origin} is not UTF-8 text.") from None
+
+
+def _tokenizer(folder: _Folder, previous: Iterable[ModelFiles]) -> Tokenizer | None:
+    source = folder.files.get("tokenizer.json")
+    if source is None:
+        return None
+    digest = fingerprint(source)
+    for files in previous:
+        if files.tokenizer and files.tokenizer.digest == digest:
+            return files.tokenizer
+    try:
+        return Tokenizer(source)
+    except ValueError as error:
+        raise folder.fault("tokenizer.json", f"cannot be loaded: {error}") from None
+
+
+def _token_text(token: object) -> str | None:
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) else None
+
+
+def _mapping(value: object) -> Json:
+    return value if isinstance(value, dict) else {}
+
+
+def _special_tokens(
+    folder: _Folder, settings: Json, served: ServedTemplate | None
+) -> dict[str, str]:
+    """The variables, such as `bos_token`, that a template is given."""
+    given = settings | _mapping(settings.get("extra_special_tokens"))
+    # As in transformers, the older file wins unless the newer one lists the added tokens.
+    older = folder.json("special_tokens_map.json")
+    given = older | given if "added_tokens_decoder" in settings else given | older
+    if served:
+        fallback = {"bos_token": served.bos_token, "eos_token": served.eos_token}
+        given = {name: text for name, text in fallback.items() if text} | given
+    texts = {name: _token_text(token) for name, token in given.items() if name.endswith("_token")}
+    return {name: text for name, text in texts.items() if text}
+
+
+def _listed_tokens(settings: Json) -> dict[int, Json]:
+    return {
+        int(number): token
+        for number, token in _mapping(settings.get("added_tokens_decoder")).items()
+        if number.isdecimal() and isinstance(token, dict) and _token_text(token)
+    }
+
+
+def _added_tokens(settings: Json, listed: dict[int, Json]) -> dict[str, bool]:
+    added = {token["content"]: bool(token.get("special")) for token in listed.values()}
+    for key in ("additional_special_tokens", "extra_special_tokens"):
+        if isinstance(settings.get(key), list):
+            added |= dict.fromkeys(filter(None, map(_token_text, settings[key])), True)
+    return added
+
+
+def _template_sources(
+    config: ModelConfig, folder: _Folder, settings: Json, served: ServedTemplate | None
+) -> tuple[str, dict[str, str]]:
+    """Where the templates come from, and each by its name."""
+    if config.chat_template:
+        origin = f"chat_template: {config.chat_template}"
+        return origin, {"default": _read_template(config.chat_template, origin)}
+    origin = f"tokenizer: the template of {folder.name}"
+    named = {
+        "default" if path == "chat_template.jinja" else Path(path).stem: folder.text(path)
+        for path in folder.files
+        if path.endswith(".jinja")
+    }
+    if named:
+        return origin, named
+    field = settings.get("chat_template") or folder.json("chat_template.json").get("chat_template")
+    if field:
+        return origin, _named_templates(field, origin)
+    return "The replica's template", {"default": served.source} if served and served.source else {}
+
+
+def _read_template(path: Path, origin: str) -> str:
+    try:
+        source = _decode(path.read_bytes(), origin)
+    except OSError as error:
+        raise ModelFilesError(f"{origin} cannot be read: {error.strerror}.") from None
+    if not source.strip():
+        raise ModelFilesError(f"{origin} is empty.")
+    return source
+
+
+def _named_templates(field: Any, origin: str) -> dict[str, str]:
+    if isinstance(field, str):
+        return {"default": field}
+    if isinstance(field, list):
+        field = {str(item.get("name")): item.get("template") for item in map(_mapping, field)}
+    if not isinstance(field, dict) or not all(isinstance(text, str) for text in field.values()):
+        raise ModelFilesError(f"{origin} must be a string or a list of {{name, template}}.")
+    return field
+
+
+def _adds_bos(tokenizer: Tokenizer | None, bos_token: str | None, settings: Json) -> bool | None:
+    if tokenizer:
+        plain, full = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=True)
+        if bos_token:
+            return full != plain and full[:1] == [tokenizer.token_id(bos_token)]
+        return full[: len(plain)] != plain
+    stated = settings.get("add_bos_token")
+    return stated if isinstance(stated, bool) else None
+
+
+def _end_tokens(
+    texts: list[str | None], stated: object, tokenizer: Tokenizer | None, listed: dict[int, Json]
+) -> tuple[tuple[str, ...], tuple[int, ...]]:
+    """Complete the texts with those of the `stated` ids, and the ids with those of the texts."""
+    stated_ids = [n for n in (stated if isinstance(stated, list) else [stated]) if type(n) is int]
+    stated_ids = [number for number in stated_ids if number >= 0]
+    text_by_id: dict[int, str] = {number: token["content"] for number, token in listed.items()}
+    text_of = tokenizer.token if tokenizer else text_by_id.get
+    id_of = tokenizer.token_id if tokenizer else {t: n for n, t in text_by_id.items()}.get
+    all_texts = tuple(dict.fromkeys(filter(None, [*texts, *map(text_of, stated_ids)])))
+    ids = [*map(id_of, all_texts), *stated_ids]
+    return all_texts, tuple(dict.fromkeys(number for number in ids if number is not None))
+
+
+def _text_config(config: Json) -> Json:
+    return config | _mapping(config.get("text_config") or config.get("llm_config"))
+
+
+def _positive(value: object) -> float | None:
+    return value if isinstance(value, int | float) and 0 < value < 2**31 else None
+
+
+def _context_length(config: Json, settings: Json) -> int | None:
+    """As vLLM derives `max_model_len`."""
+    text = _text_config(config)
+    lengths = filter(None, (_positive(text.get(key)) for key in _LENGTH_KEYS))
+    length = _positive(text.get("model_max_length")) or min(lengths, default=None)
+    if length is None:
+        return None
+    if text.get("position_embedding_type") == "absolute":
+        # RoBERTa has two positions that no token can take.
+        length = min(length, _positive(settings.get("model_max_length")) or length)
+    rope = _mapping(text.get("rope_parameters") or text.get("rope_scaling"))
+    factor = 1.0
+    if "gemma3" not in str(config.get("model_type")):
+        # The parameters may be given for each type of layer.
+        for layer in [value for value in rope.values() if isinstance(value, dict)] or [rope]:
+            if layer.get("rope_type", layer.get("type")) not in _PRESCALED_ROPE:
+                factor = _positive(layer.get("factor")) or factor
+    return int(length * factor)

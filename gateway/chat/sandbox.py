@@ -1,0 +1,176 @@
+"""Jinja's immutable sandbox, set up as transformers does, with limits on time and size."""
+
+import functools
+import json
+from collections.abc import Callable
+from datetime import datetime
+from types import BuiltinMethodType, MethodType
+from typing import Any, NoReturn
+
+from jinja2 import Template, nodes, pass_context
+from jinja2.exceptions import SecurityError
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import Context, LoopContext
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+
+from gateway.chat.budget import FILTER_GROWTH, METHOD_GROWTH, Budget, OutOfRoom, brace_growth
+from gateway.chat.checkpoints import BOUND, HOLD, TICK, add_checkpoints
+from gateway.core.parameters import Json
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+# What Jinja's sandbox would hand out unchanged, after checks that cost most of a render.
+_HARMLESS: dict[type, frozenset[str]] = {
+    dict: frozenset({"get", "items", "keys", "values"}),
+    str: frozenset(name for name in dir(str) if not name.startswith(("_", "format"))),
+    LoopContext: frozenset({"first", "last", "index", "index0", "length", "previtem", "nextitem"}),
+}
+
+
+class Refusal(Exception):
+    """The template called `raise_exception`."""
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset({"*", "**", "%"})
+
+    def __init__(self, max_size: int, clock: Callable[[], datetime]) -> None:
+        super().__init__(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+        )
+        self._budget = budget = Budget(max_size)
+        self.binop_table.update({"*": budget.multiply, "**": budget.power, "%": budget.modulo})
+        self.filters["tojson"] = _to_json
+        for name, growth in FILTER_GROWTH.items():
+            self.filters[name] = self._limited_filter(name, growth)
+        for name, check in {TICK: budget.tick, BOUND: budget.bound, HOLD: budget.hold}.items():
+            # A filter that takes the context is never run at compile time.
+            self.filters[name] = pass_context(functools.partial(check))
+        del self.globals["lipsum"]
+        self.globals.update(
+            raise_exception=_raise_exception,
+            strftime_now=lambda pattern: clock().strftime(pattern),
+            namespace=_namespace,
+            dict=_Dict(),
+        )
+
+    def load(self, source: str) -> Template:
+        tree = add_checkpoints(self.parse(source))
+        tree.set_environment(self)
+        return self.from_string(tree)
+
+    def run(self, template: Template, variables: Json, deadline: float) -> str:
+        """Raises `Refusal`, `OutOfTime`, `OutOfRoom`, or whatever the template trips over."""
+        budget = self._budget
+        budget.start(deadline)
+        room = budget.max_size
+        pieces = []
+        # `Template.render` spends longer on copying variables than a short template runs.
+        context = Context(self, self.globals | variables, None, template.blocks)
+        for piece in template.root_render_func(context):
+            if piece:
+                room -= len(piece)
+                if room < 0:
+                    raise OutOfRoom
+                pieces.append(piece)
+        return "".join(pieces)
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if attribute in _HARMLESS.get(kind, ()):
+            return getattr(obj, attribute)
+        if kind is Namespace and attribute[0] != "_":
+            value = getattr(obj, attribute, self)
+            if value is None or type(value) in (str, bool, int, list, dict):
+                return value
+        return super().getattr(obj, attribute)
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._budget.tick()
+        kind = type(function)
+        if kind is not BuiltinMethodType and kind is not MethodType:
+            return super().call(context, function, *args, **kwargs)
+        kwargs.pop("_loop_vars", None)
+        kwargs.pop("_block_vars", None)
+        growth = METHOD_GROWTH.get(function.__name__)
+        if growth is not None:
+            if function.__name__ == "join":
+                args = tuple(map(list, args))
+            self._budget.reserve(growth(function.__self__, *args, **kwargs))
+        if kind is BuiltinMethodType:
+            return function(*args, **kwargs)
+        return super().call(context, function, *args, **kwargs)
+
+    def wrap_str_format(self, value: Any) -> Callable[..., str] | None:
+        sandboxed = super().wrap_str_format(value)
+        if sandboxed is None:
+            return None
+
+        def limited(*args: Any, **kwargs: Any) -> str:
+            values = args[0].values() if value.__name__ == "format_map" else args
+            self._budget.reserve(brace_growth(value.__self__, *values, **kwargs))
+            return sandboxed(*args, **kwargs)
+
+        return limited
+
+    def _limited_filter(self, name: str, growth: Callable[..., int]) -> Callable[..., Any]:
+        original: Callable[..., Any] = self.filters[name]
+        # Some filters are given the environment or a context before their value.
+        start = int(hasattr(original, "jinja_pass_arg"))
+
+        @functools.wraps(original)
+        def limited(*args: Any, **kwargs: Any) -> Any:
+            if name == "join":
+                args = (*args[:start], list(args[start]), *args[start + 1 :])
+            self._budget.reserve(growth(*args[start:], **kwargs))
+            return original(*args, **kwargs)
+
+        return limited
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the text to train on, and prints it as it is."""
+
+    tags = {"generation"}
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(body, lineno=line)
+
+
+class _Dict:
+    """Makes dictionaries without putting the type itself within a template's reach."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Json:
+        return dict(*args, **kwargs)
+
+    def fromkeys(self, keys: Any, value: object = None) -> Json:
+        return dict.fromkeys(keys, value)
+
+
+def _namespace(*args: Any, **kwargs: Any) -> Namespace:
+    values = dict(*args, **kwargs)
+    if any(str(name).startswith("_") for name in values):
+        raise SecurityError("a name in a namespace may not start with an underscore")
+    return Namespace(values)
+
+
+def _raise_exception(message: object) -> NoReturn:
+    raise Refusal(message)
+
+
+def _to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Unlike Jinja's own, it keeps the order of keys and escapes nothing for HTML."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )

@@ -1,0 +1,281 @@
+"""A model's chat template: from an OpenAI chat body to the prompt."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from time import monotonic
+from typing import Literal
+
+from jinja2 import Template, TemplateSyntaxError, nodes
+
+from gateway.chat.budget import OutOfRoom, OutOfTime
+from gateway.chat.escaping import MarkerGuard
+from gateway.chat.habits import (
+    SAMPLE_TOOL,
+    CallIds,
+    Habits,
+    Sampler,
+    fitting_sampler,
+    image_placeholder,
+    learn_habits,
+)
+from gateway.chat.markers import end_of_turn, find_markers, turn_frames
+from gateway.chat.messages import normalise
+from gateway.chat.repairs import rename_developer, repair
+from gateway.chat.sandbox import Refusal, Sandbox
+from gateway.chat.tokenizer import Tokenizer
+from gateway.config.schema import Limits
+from gateway.core.errors import InvalidRequest, Unsupported
+from gateway.core.parameters import Json
+
+SPECIAL_TOKEN_NAMES = tuple(
+    f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+)
+_DEFAULT_LIMITS = Limits()
+_SAMPLE_SECONDS = 1.0
+_MAX_MESSAGE = 1000
+# The same text as in transformers, for templates that look at a message's length or its end.
+_CONTINUE_HERE = "CONTINUE_FINAL_MESSAGE_TAG "
+
+
+class RenderTooSlow(Exception):
+    """The caller's own deadline passed. The render may still succeed with more time."""
+
+
+class BadTemplate(ValueError):
+    """The template does not compile."""
+
+
+@dataclass(slots=True)
+class Rendered:
+    text: str
+    images: list[str]  # URLs, in the order of their placeholders.
+
+
+@dataclass(frozen=True, slots=True)
+class _Variant:
+    """The template as it behaves for requests with tools, or for those without."""
+
+    compiled: Template
+    knows_developer: bool
+    sampler: Sampler
+    habits: Habits
+    image_placeholder: str | None
+
+
+class ChatTemplate:
+    """Immutable, and safe to share between threads.
+
+    `added_tokens` are those that `tokenizer_config.json` lists, with whether each is special; a
+    `tokenizer` knows better. Without `repair`, the template gets the conversation as it is.
+    """
+
+    def __init__(
+        self,
+        source: str | Mapping[str, str],
+        special_tokens: Mapping[str, str] | None = None,
+        *,
+        limits: Limits = _DEFAULT_LIMITS,
+        control_tokens: Literal["escape", "allow", "reject"] = "escape",
+        tokenizer: Tokenizer | None = None,
+        added_tokens: Mapping[str, bool] | None = None,
+        clock: Callable[[], datetime] = datetime.now,
+        repair: bool = True,
+    ) -> None:
+        named = {"default": source} if isinstance(source, str) else source
+        if not named.keys() & {"default", "tool_use"}:
+            raise BadTemplate(f"none of its templates ({', '.join(named)}) is named default")
+        self.source = "\n".join(named.values())
+        self.special_tokens = dict(special_tokens or {})
+        self.prints_date = "strftime_now" in self.source
+        self._limits = limits
+        self._repair = repair
+        self._sandbox = Sandbox(limits.max_prompt, clock)
+        self._reserved = frozenset(
+            {"messages", "tools", "chat_template", *SPECIAL_TOKEN_NAMES}
+            | self.special_tokens.keys()
+            | self._sandbox.globals.keys()
+        )
+
+        plain = named.get("default")
+        for_tools = named.get("tool_use", plain or "")
+        compiled = {text: self._compile(text) for text in {plain, for_tools} if text is not None}
+        self._plain = None if plain is None else self._study(compiled[plain], plain, None)
+        self._with_tools = self._study(compiled[for_tools], for_tools, [SAMPLE_TOOL])
+        variants = [variant for variant in (self._plain, self._with_tools) if variant]
+
+        # The shape that ids of calls must have.
+        self.call_ids: CallIds = self._with_tools.habits.call_ids
+        self.markers = self._find_markers(list(compiled), variants, tokenizer, added_tokens or {})
+        ends = (end_of_turn(variant.sampler, self.markers) for variant in variants)
+        self.end_of_turn = next(filter(None, ends), None)
+        self._guard = None
+        if control_tokens != "allow" and self.markers:
+            self._guard = MarkerGuard(self.markers, control_tokens == "reject", tokenizer)
+
+    def render(self, fields: Json, deadline_seconds: float | None = None) -> Rendered:
+        """Raises `InvalidRequest`, or `RenderTooSlow` once `deadline_seconds` have passed."""
+        seconds = self._limits.render_time
+        hurried = False
+        if deadline_seconds is not None and deadline_seconds < seconds:
+            seconds, hurried = deadline_seconds, True
+        deadline = monotonic() + seconds
+
+        variables = self._variables(fields)
+        variant = self._with_tools if variables["tools"] else self._plain
+        if variant is None:
+            raise Unsupported(
+                "The model's only chat template is for requests with tools. "
+                "Set chat_template to one for those without.",
+                param="tools",
+            )
+        images: list[str] = []
+        messages = normalise(fields["messages"], images)
+        if images and variant.image_placeholder is None:
+            raise Unsupported(
+                "The model's chat template has no place for images.", param="messages"
+            )
+        if self._guard:
+            self._guard.apply(messages)
+        variables["messages"] = messages = self._fit(messages, variant, bool(variables["tools"]))
+
+        continuing = variables.pop("continue_final_message", False)
+        if continuing:
+            _mark_end(messages[-1])
+        text = self._run(variant.compiled, variables, deadline, hurried)
+        if continuing:
+            text = _cut_at_mark(text)
+        if images and (printed := text.count(variant.image_placeholder or "")) != len(images):
+            raise Unsupported(
+                f"The conversation has {len(images)} images, and the prompt has {printed} "
+                "placeholders. The model's chat template may take images in user messages only.",
+                param="messages",
+            )
+        return Rendered(text, images)
+
+    def _variables(self, fields: Json) -> Json:
+        variables: Json = {"documents": None, **self.special_tokens}
+        options = fields.get("chat_template_kwargs")
+        if options:
+            if forbidden := self._reserved.intersection(options):
+                raise InvalidRequest(
+                    f"chat_template_kwargs cannot set {', '.join(sorted(forbidden))}.",
+                    param="chat_template_kwargs",
+                )
+            variables.update(options)
+        variables["tools"] = fields.get("tools") or None
+        for name in ("documents", "add_generation_prompt", "continue_final_message"):
+            if fields.get(name) is not None:
+                variables[name] = fields[name]
+        if (effort := fields.get("reasoning_effort")) is not None:
+            variables["reasoning_effort"] = effort
+            variables.setdefault("enable_thinking", effort != "none")
+        continuing = variables.get("continue_final_message")
+        if variables.setdefault("add_generation_prompt", not continuing) and continuing:
+            raise InvalidRequest(
+                "continue_final_message and add_generation_prompt cannot both be true.",
+                param="continue_final_message",
+            )
+        return variables
+
+    def _fit(self, messages: list[Json], variant: _Variant, has_tools: bool) -> list[Json]:
+        for message in messages:
+            if message["role"] == "developer":
+                messages = rename_developer(messages, variant.habits, variant.knows_developer)
+                break
+        return repair(messages, variant.habits, has_tools)
+
+    def _run(self, compiled: Template, variables: Json, deadline: float, hurried: bool) -> str:
+        try:
+            return self._sandbox.run(compiled, variables, deadline)
+        except OutOfTime:
+            if hurried:
+                raise RenderTooSlow from None
+            reason = f"took longer than {self._limits.render_time:g} s (limits.render_time)."
+        except (OutOfRoom, MemoryError):
+            reason = f"made more than {self._limits.max_prompt} characters (limits.max_prompt)."
+        except RecursionError:
+            reason = "recursed too deeply."
+        except Refusal as refusal:
+            reason = f"refused the conversation: {refusal}"
+        except Exception as error:
+            reason = f"failed on this request: {error}"
+        raise InvalidRequest(f"The model's chat template {reason[:_MAX_MESSAGE]}", param="messages")
+
+    def _compile(self, source: str) -> Template:
+        try:
+            return self._sandbox.load(source)
+        except TemplateSyntaxError as error:
+            raise BadTemplate(f"line {error.lineno}: {error.message}") from None
+        except (SyntaxError, RecursionError) as error:
+            raise BadTemplate(str(error)) from None
+
+    def _study(self, compiled: Template, source: str, tools: list[Json] | None) -> _Variant:
+        endless = False
+
+        def render(messages: list[Json], generation_prompt: bool) -> str:
+            nonlocal endless
+            if endless:
+                return ""
+            fields = {"tools": tools, "add_generation_prompt": generation_prompt}
+            variables = self._variables(fields) | {"messages": messages}
+            seconds = min(_SAMPLE_SECONDS, self._limits.render_time)
+            try:
+                return self._sandbox.run(compiled, variables, monotonic() + seconds)
+            except OutOfTime:
+                endless = True
+            except Exception:
+                pass  # A failure is what there is to learn.
+            return ""
+
+        sampler = fitting_sampler(render)
+        habits = learn_habits(sampler, source)
+        return _Variant(
+            compiled,
+            knows_developer=bool(re.search(r"""["']developer["']""", source)),
+            sampler=sampler,
+            habits=habits if self._repair and not endless else Habits(),
+            image_placeholder=image_placeholder(render),
+        )
+
+    def _find_markers(
+        self,
+        sources: list[str],
+        variants: list[_Variant],
+        tokenizer: Tokenizer | None,
+        added_tokens: Mapping[str, bool],
+    ) -> frozenset[str]:
+        texts = [text for name, text in self.special_tokens.items() if name in self.source]
+        for tree in map(self._sandbox.parse, sources):
+            texts += (node.data for node in tree.find_all(nodes.TemplateData))
+            texts += (str(node.value) for node in tree.find_all(nodes.Const))
+        frames = []
+        for variant in variants:
+            # Some markers are put together from the role's name.
+            texts += map(variant.sampler.prompt, ("su", "du", "uct"))
+            frames += [*turn_frames(variant.sampler), variant.image_placeholder or ""]
+        tokens = {**added_tokens, **(tokenizer.added_tokens if tokenizer else {})}
+        tokens |= dict.fromkeys(self.special_tokens.values(), True)
+        return find_markers(texts, frames, tokens, complete=tokenizer is not None)
+
+
+def _mark_end(message: Json) -> None:
+    content = message["content"]
+    if isinstance(content, str):
+        message["content"] += _CONTINUE_HERE
+    elif content and "text" in content[-1]:
+        content[-1]["text"] += _CONTINUE_HERE
+    else:
+        content.append({"type": "text", "text": _CONTINUE_HERE})
+
+
+def _cut_at_mark(text: str) -> str:
+    start = text.rfind(_CONTINUE_HERE.strip())
+    if start < 0:
+        raise InvalidRequest(
+            "The final message cannot be continued: the model's chat template does not print it.",
+            param="continue_final_message",
+        )
+    # A template that trimmed the mark's space would have trimmed the message's too.
+    return text[:start] if text.startswith(_CONTINUE_HERE, start) else text[:start].rstrip()
