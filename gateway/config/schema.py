@@ -12,7 +12,7 @@ from gateway.config.values import Count, Duration, RelativePath, Section, Size
 
 
 class ServerConfig(Section):
-    host: str = "127.0.0.1"
+    host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
     """The address to listen on."""
     port: Annotated[int, Field(ge=0, le=65535)] = 4000
     """The port to listen on."""

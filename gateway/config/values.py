@@ -59,8 +59,15 @@ def config_folder(info: ValidationInfo) -> Path:
     return Path((info.context or {}).get("folder", "."))
 
 
+def beside(folder: Path, path: Path) -> Path:
+    try:
+        return folder / path.expanduser()
+    except (RuntimeError, ValueError):  # `~name`, where there is no such user.
+        return folder / path
+
+
 def _beside_config(path: Path, info: ValidationInfo) -> Path:
-    return config_folder(info) / path.expanduser()
+    return beside(config_folder(info), path)
 
 
 _NUMBER_OR_TEXT = WithJsonSchema({"type": ["number", "string"]})

@@ -1,0 +1,169 @@
+"""Checks that span several settings, or look at other files.
+
+They read the data before validation and pass over what has the wrong shape, so that their faults
+are reported together with the schema's.
+"""
+
+import ssl
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from gateway.config.document import decode
+from gateway.config.faults import Fault, KeyPath, did_you_mean, dotted
+from gateway.config.headers import HEADER_NAME, HEADER_VALUE, RESERVED_HEADERS
+from gateway.config.models import ReplicaConfig
+from gateway.config.values import beside
+
+T = TypeVar("T")
+
+_NOT_FOR_A_HEADER = "expected one line of printable ASCII, as it travels in an HTTP header"
+
+
+def find(data: Any, pattern: str, kind: type[T], path: KeyPath = ()) -> Iterator[tuple[KeyPath, T]]:
+    """The values of this kind at a dotted path, where `*` is any key and `#` any index."""
+    if not pattern:
+        if isinstance(data, kind):
+            yield path, data
+        return
+    step, _, rest = pattern.partition(".")
+    keys: list[Any] = []
+    if isinstance(data, dict):
+        keys = [key for key in data if step in (key, "*")]
+    elif isinstance(data, list) and step == "#":
+        keys = list(range(len(data)))
+    for key in keys:
+        yield from find(data[key], rest, kind, (*path, key))
+
+
+def named_files(data: object, folder: Path) -> dict[KeyPath, Path]:
+    patterns = ("tls.ca_file", "keys.#.key_file", "models.*.chat_template")
+    return {
+        path: beside(folder, Path(name))
+        for pattern in patterns
+        for path, name in find(data, pattern, str)
+    }
+
+
+def cross_check(data: object, files: dict[KeyPath, Path]) -> Iterator[Fault]:
+    texts: dict[KeyPath, str] = {}
+    for path, file in files.items():
+        try:
+            texts[path] = _read(file, path[-1])
+        except ValueError as error:
+            yield Fault(path, str(error))
+    yield from _model_names(data)
+    yield from _keys(data, texts)
+    yield from _replicas(data)
+    yield from _headers(data)
+    for path, name in find(data, "models.*.drop_params.#", str):
+        if name in ("messages", "prompt", "model"):
+            yield Fault(path, f"`{name}` cannot be dropped: no request works without it")
+
+
+def _read(file: Path, setting: str | int) -> str:
+    # What was given as a key's file may be the key itself.
+    shown = "the file" if setting == "key_file" else repr(str(file))
+    try:
+        if not file.is_file():
+            reason = "it is not a file" if file.exists() else "it does not exist"
+            raise ValueError(f"cannot read {shown}: {reason}")
+        if setting == "ca_file":
+            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(file)
+            return ""
+        return decode(file.read_bytes())
+    except ssl.SSLError:
+        raise ValueError(f"expected certificates in PEM format in {shown}") from None
+    except OSError as error:
+        raise ValueError(f"cannot read {shown}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ValueError(f"expected UTF-8 text in {shown}") from None
+
+
+def _model_names(data: object) -> Iterator[Fault]:
+    names = [str(path[1]) for path, _ in find(data, "models.*", object)]
+    for name in names:
+        if not name.strip() or not name.isprintable():
+            yield Fault(("models", name), "expected a model name of printable characters")
+    for pattern in ("models.*.fallback.#", "keys.#.models.#"):
+        for path, value in find(data, pattern, object):
+            if not isinstance(value, str | int | float):
+                continue
+            name = str(value)
+            if name not in names:
+                advice = did_you_mean(name, names) or "; expected a name from `models`"
+                yield Fault(path, f"no model is called {name!r}{advice}")
+            elif path[:2] == ("models", name):
+                yield Fault(path, "a model cannot fall back to itself")
+
+
+def _keys(data: object, texts: dict[KeyPath, str]) -> Iterator[Fault]:
+    names: dict[str, KeyPath] = {}
+    for path, name in find(data, "keys.#.name", str):
+        if not name.strip():
+            yield Fault(path, "expected a name that is not empty")
+        elif names.setdefault(name, path) != path:
+            yield Fault(path, f"{dotted(names[name][:2])} has the same name")
+    secrets: dict[str, KeyPath] = {}
+    for path, key in find(data, "keys.#", dict):
+        if "key" in key and "key_file" in key:
+            yield Fault(path, "expected either `key` or `key_file`, not both")
+            continue
+        here = (*path, "key_file" if "key_file" in key else "key")
+        secret = texts.get(here) if "key_file" in key else key.get("key", "")
+        if not isinstance(secret, str):
+            continue
+        secret = secret.strip()
+        if not secret:
+            yield Fault(here, "the secret is missing or empty; give it in `key` or `key_file`")
+        elif not _fits_header(secret):
+            yield Fault(here, _NOT_FOR_A_HEADER)
+        elif secrets.setdefault(secret, path) != path:
+            yield Fault(here, f"{dotted(secrets[secret])} has the same secret")
+
+
+def _replicas(data: object) -> Iterator[Fault]:
+    for model_path, model in find(data, "models.*", dict):
+        seen: dict[tuple[str, ...], KeyPath] = {}
+        for path, given in find(model, "backends.#", object, model_path):
+            try:
+                replica = ReplicaConfig.model_validate(given)
+            except ValidationError:
+                continue
+            # One server may hold several copies of a model, or be told apart by a header.
+            identity = (
+                replica.url.lower(),
+                str(replica.model or model.get("model") or model_path[1]),
+                str(replica.api or model.get("api", "auto")),
+                replica.api_key.get_secret_value() if replica.api_key else "",
+                *sorted(f"{k}: {v.get_secret_value()}" for k, v in replica.headers.items()),
+            )
+            if seen.setdefault(identity, path) != path:
+                first = dotted(seen[identity][2:])
+                yield Fault(path, f"the same replica as {first}; use `weight` to send it more")
+
+
+def _headers(data: object) -> Iterator[Fault]:
+    for replica_path, replica in find(data, "models.*.backends.#", dict):
+        for pattern in ("api_key", "headers.*"):
+            for path, value in find(replica, pattern, str, replica_path):
+                if not _fits_header(value):
+                    yield Fault(path, _NOT_FOR_A_HEADER)
+        seen = set()
+        for path, _ in find(replica, "headers.*", object, replica_path):
+            name = str(path[-1]).lower()
+            if not HEADER_NAME.fullmatch(name):
+                yield Fault(path, "expected a header name such as X-Team, then `: ` and its value")
+            elif name in RESERVED_HEADERS:
+                yield Fault(path, "the gateway sets this header itself")
+            elif name == "authorization" and "api_key" in replica:
+                yield Fault(path, "`api_key` sets this header too; keep one of them")
+            elif name in seen:
+                yield Fault(path, "duplicate header; names are the same in any case")
+            seen.add(name)
+
+
+def _fits_header(value: str) -> bool:
+    return value.isascii() and HEADER_VALUE.fullmatch(value) is not None

@@ -1,0 +1,130 @@
+"""Reads data as people write it, guided by the schema, ahead of validation."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, SecretStr
+from pydantic.fields import FieldInfo
+
+from gateway.config.annotations import alternatives, choices_of, item_of, section_of, sections
+from gateway.config.document import Unquoted
+from gateway.config.faults import Fault, KeyPath, closest
+from gateway.config.schema import Config
+from gateway.config.variables import substitute
+
+_INTEGER = re.compile(r"[-+]?[0-9]{1,100}")
+_DECIMAL = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_BOOLEANS = {"true": True, "false": False}
+
+
+class Reader:
+    """Substitutes variables, gives scalars their types, and drops empty and unknown settings."""
+
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self._environment = environment
+        self.faults: list[Fault] = []
+        # Settings whose fault is known, so that what follows from it need not be reported.
+        self.explained: set[KeyPath] = set()
+        # Keys that may be a misplaced secret, and what to show in their place.
+        self.masks: dict[KeyPath, str] = {}
+
+    def read(self, value: object, annotation: Any, path: KeyPath = ()) -> Any:
+        if section := section_of(annotation):
+            if isinstance(value, Mapping):
+                return self._section(value, section, path)
+            if value is None:
+                return {}
+        if isinstance(value, Mapping):
+            return self._mapping(
+                value, Any if annotation is Any else item_of(annotation, dict), path
+            )
+        if isinstance(value, list | tuple):
+            kind = item_of(annotation, list, tuple) or Any
+            return [self.read(item, kind, (*path, index)) for index, item in enumerate(value)]
+        if isinstance(value, str):
+            return self._scalar(value, annotation, path)
+        if isinstance(value, SecretStr):
+            return value.get_secret_value()
+        return str(value) if isinstance(value, Path) else value
+
+    def _mapping(self, given: Mapping[Any, object], kind: Any, path: KeyPath) -> dict[str, Any]:
+        mapping = {}
+        for key, value in given.items():
+            name = str(key)
+            if kind is None or SecretStr in alternatives(kind):
+                self.masks[*path, name] = _first_word(name) if kind else "…"
+            mapping[name] = self.read(value, kind or Any, (*path, name))
+        return mapping
+
+    def _section(
+        self, given: Mapping[Any, object], section: type[BaseModel], path: KeyPath
+    ) -> dict[str, Any]:
+        settings = {}
+        for name, value in given.items():
+            field = section.model_fields.get(name)
+            if field is None:
+                if path or not str(name).startswith("x-"):
+                    self._unknown(str(name), section, path)
+            elif value is not None:
+                value = self.read(value, field.annotation, (*path, name))
+                if value != "" or not _empty_means_default(field):
+                    settings[name] = value
+        return settings
+
+    def _scalar(self, written: str, annotation: Any, path: KeyPath) -> object:
+        text, problems = substitute(written, self._environment)
+        if problems:
+            self.faults += (Fault(path, problem) for problem in problems)
+            self.explained.add(path)
+        text = str(text)
+        kinds = alternatives(annotation)
+        if SecretStr in kinds:
+            return text.strip()
+        if str in kinds or Path in kinds:
+            return text
+        if text.lower() in choices_of(annotation):
+            return text.lower()
+        if not isinstance(written, Unquoted):
+            return text
+        if _INTEGER.fullmatch(text):
+            return int(text)
+        if _DECIMAL.fullmatch(text):
+            return float(text)
+        # Validation would take `port: true` for 1.
+        return text if int in kinds or float in kinds else _BOOLEANS.get(text.lower(), text)
+
+    def _unknown(self, name: str, section: type[BaseModel], path: KeyPath) -> None:
+        known = section.model_fields
+        word = _first_word(name).removesuffix("…")
+        meant = closest(word, known)
+        homes = [
+            place or "the top level" for place, s in sections(Config) if word in s.model_fields
+        ]
+        if word in known:
+            advice = f"write `{word}: value`, with a space after the colon"
+        elif meant and (not homes or closest(word, known, cutoff=0.85)):
+            advice = f"did you mean `{meant}`?"
+        elif homes:
+            advice = f"check the indentation: it belongs in {' or '.join(homes)}"
+        else:
+            advice = f"expected one of {', '.join(known)}"
+        self.faults.append(Fault((*path, name), f"unknown setting; {advice}"))
+        if meant:
+            self.explained.add((*path, meant))
+        holds_secrets = any(SecretStr in alternatives(f.annotation) for f in known.values())
+        is_a_name = meant or not holds_secrets or re.fullmatch(r"[a-z_]{1,24}", word)
+        self.masks[*path, name] = _first_word(name) if is_a_name else "…"
+
+
+def _first_word(key: str) -> str:
+    """Without its space, `key:secret` is all one key."""
+    return re.sub(r"(?s)[:=\s].+", "…", key)
+
+
+def _empty_means_default(field: FieldInfo) -> bool:
+    """So that `${NAME:-}` makes a setting optional. Never a list: `keys` must not vanish."""
+    if section_of(field.annotation) or item_of(field.annotation, list, tuple, dict):
+        return False
+    return field.default is None or str not in alternatives(field.annotation)

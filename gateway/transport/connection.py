@@ -1,0 +1,101 @@
+"""One socket to a replica, carrying one call at a time."""
+
+import asyncio
+from collections.abc import Callable
+from typing import cast
+
+from gateway.core.events import Backlog
+from gateway.transport import failures
+from gateway.transport.exchange import Call
+from gateway.transport.pool import Pool
+from gateway.transport.response import ResponseReader
+from gateway.transport.target import Target
+
+Redial = Callable[[Target, bytes, Call], None]
+
+
+class Connection(asyncio.Protocol):
+    _socket: asyncio.Transport
+
+    def __init__(
+        self, target: Target, pool: "Pool[Connection]", max_headers: int, redial: Redial
+    ) -> None:
+        self._target = target
+        self._pool = pool
+        self._redial = redial
+        self._reader = ResponseReader(max_headers)
+        self._call: Call | None = None
+        self._reused = False
+        # The request, for as long as the connection may turn out to have been stale.
+        self._unanswered: bytes | None = None
+        self._backlog: Backlog = None
+
+    def start(self, message: bytes, call: Call) -> None:
+        self._call = call
+        call.hang_up = self.close
+        self._unanswered = message if self._reused else None
+        if self._socket.is_closing():
+            self.connection_lost(None)
+        else:
+            self._socket.write(message)
+
+    def close(self) -> None:
+        self._call = self._unanswered = self._backlog = None
+        # Unlike `close`, this waits neither for unsent bytes nor for a TLS farewell.
+        self._socket.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._socket = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        call = self._call
+        if call is None:
+            self.close()
+            return
+        self._unanswered = None
+        reader = self._reader
+        head, body = reader.feed(data)
+        complete, error = reader.complete, reader.error
+        if complete:
+            # First, so that a receiver that aborts on seeing the end costs no connection.
+            self._release(call)
+        backlog = call.deliver(head, body)
+        if complete or error is not None:
+            call.abort(error)
+        elif backlog is not None and self._call is call:
+            self._pause(backlog)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        call, unanswered = self._call, self._unanswered
+        self._call = self._unanswered = self._backlog = None
+        if call is None:
+            self._pool.discard(self._target.endpoint, self)
+        elif unanswered is not None:
+            self._redial(self._target, unanswered, call)
+        elif self._reader.ends_at_close and error is None:
+            call.finish()
+        else:
+            call.finish(failures.closed_early(self._reader.has_head))
+
+    def _release(self, call: Call) -> None:
+        self._call = call.hang_up = None
+        # A replica that answers before it has read the request may never read the rest.
+        if not self._reader.reusable or self._socket.get_write_buffer_size():
+            self.close()
+            return
+        if self._backlog is not None:
+            self._resume(self._backlog)
+        self._reused = True
+        self._reader.expect_response()
+        self._pool.put(self._target.endpoint, self)
+
+    def _pause(self, backlog: asyncio.Future[None]) -> None:
+        if self._backlog is None:
+            self._socket.pause_reading()
+        self._backlog = backlog
+        backlog.add_done_callback(self._resume)
+
+    def _resume(self, backlog: asyncio.Future[None]) -> None:
+        if backlog is self._backlog:
+            self._backlog = None
+            self._socket.resume_reading()

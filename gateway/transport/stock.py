@@ -1,0 +1,201 @@
+"""The same transport over httpx, which can go through the proxy that the environment names."""
+
+import asyncio
+import ssl
+import urllib.request
+from collections.abc import Coroutine
+from typing import Any, cast
+
+import httpx
+
+from gateway.core.errors import GatewayError, ReplicaUnreachable
+from gateway.core.http import Endpoint, Exchange, HttpRequest, Receiver
+from gateway.transport import failures
+from gateway.transport.exchange import Call
+from gateway.transport.pool import Pool
+from gateway.transport.response import add_header, is_compressed
+from gateway.transport.target import Target, bracketed
+from gateway.transport.tls import Trust
+
+_HTTPX_MAX_HEADERS = 100 * 2**10  # Fixed in httpcore.
+
+
+class _Tasks:
+    """The loop holds its tasks only weakly."""
+
+    def __init__(self) -> None:
+        self.running: set[asyncio.Task[None]] = set()
+
+    def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self.running.add(task)
+        task.add_done_callback(self.running.discard)
+        return task
+
+
+class _Line:
+    """An httpx transport that is given one request at a time, and so holds one connection.
+
+    Shared, its pool would scan every connection for every request, keep those of cancelled
+    requests, and close idle ones only when the next request comes.
+    """
+
+    def __init__(self, context: ssl.SSLContext, proxy: httpx.Proxy | None, closing: _Tasks) -> None:
+        self._http = httpx.AsyncHTTPTransport(verify=context, proxy=proxy)
+        self._proxied = proxy is not None
+        self._closing = closing
+        self._socket: Any = None
+        self._deadline = asyncio.timeout(None)
+        self.reused = False
+        self.connected = False
+
+    async def request(self, target: Target, request: HttpRequest) -> httpx.Response:
+        endpoint = target.endpoint
+        headers = [*target.headers.items(), *target.own_headers(request)]
+        # A proxy looks the name up for itself.
+        host = target.host if self._proxied else endpoint.address or target.host
+        origin = f"{'https' if target.tls else 'http'}://{bracketed(host)}:{target.port}"
+        extensions: dict[str, Any] = {"trace": self._trace}
+        if not self._proxied:
+            extensions["sni_hostname"] = target.host
+        self.reused, self.connected = True, False
+        async with asyncio.timeout(endpoint.connect_timeout) as self._deadline:
+            return await self._http.handle_async_request(
+                httpx.Request(
+                    request.method,
+                    origin + target.prefix + request.path,
+                    headers=[(name.encode(), value.encode("latin-1")) for name, value in headers],
+                    content=request.body,
+                    extensions=extensions,
+                )
+            )
+
+    def close(self) -> None:
+        self._closing.start(self._close())
+
+    async def _close(self) -> None:
+        await self._http.aclose()
+        if self._socket is not None:
+            # httpx leaves it open when it is cancelled during the TLS handshake.
+            await self._socket.aclose()
+
+    async def _trace(self, event: str, details: dict[str, Any]) -> None:
+        if event.endswith("connect_tcp.complete"):
+            self.reused = False
+            self._socket = details["return_value"]
+        elif event.endswith("send_request_headers.started"):
+            self.connected = details["request"].method != b"CONNECT"
+            if self.connected and not self._deadline.expired():
+                self._deadline.reschedule(None)
+
+
+class StockTransport:
+    def __init__(self, trust: Trust, max_headers: int) -> None:
+        self._trust = trust
+        self._max_headers = max_headers
+        self._pool: Pool[_Line] = Pool()
+        self._calls = _Tasks()
+        self._closing = _Tasks()
+        # Given no context, httpx would read its certificates even for plain HTTP.
+        self._no_trust = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+    def send(self, endpoint: Endpoint, request: HttpRequest, receiver: Receiver) -> Exchange:
+        call = Call(receiver)
+        call.hang_up = self._calls.start(self._run(endpoint, request, call)).cancel
+        return call
+
+    async def close(self) -> None:
+        self._pool.close()
+        await asyncio.gather(*self._closing.running)
+
+    async def _run(self, endpoint: Endpoint, request: HttpRequest, call: Call) -> None:
+        try:
+            target = self._pool.target(endpoint)
+            line = self._pool.take(endpoint) or self._open(target)
+            while not await self._attempt(line, target, request, call):
+                line = self._open(target)
+        except Exception as error:
+            call.finish(error)
+        else:
+            call.finish()
+
+    async def _attempt(self, line: _Line, target: Target, request: HttpRequest, call: Call) -> bool:
+        """False if the line was stale, which a new one never is."""
+        response = None
+        reusable = False
+        try:
+            response = await line.request(target, request)
+            reusable = await self._deliver(response, call)
+        except (httpx.TransportError, httpx.InvalidURL, OSError) as error:
+            if not line.connected:
+                raise _unreachable(error, target.endpoint) from None
+            if response is None and line.reused and _is_disconnect(error):
+                return False
+            raise self._broken(error, response is not None) from None
+        finally:
+            if reusable:
+                self._pool.put(target.endpoint, line)
+            else:
+                line.close()
+        return True
+
+    async def _deliver(self, response: httpx.Response, call: Call) -> bool:
+        """Whether the response was read to its end."""
+        # Names and values, their `: ` and line ends, and the status line and the blank one.
+        size = sum(len(name) + len(value) + 4 for name, value in response.headers.raw)
+        if size + len(response.reason_phrase) + 17 > self._max_headers:
+            raise failures.headers_too_large(self._max_headers)
+        if response.status_code < 200:
+            raise failures.not_http()
+        headers: dict[bytes, bytes] = {}
+        for name, value in response.headers.raw:
+            add_header(headers, name, value)
+        if is_compressed(headers):
+            raise failures.compressed()
+        call.deliver((response.status_code, headers), b"")
+        async for data in cast(httpx.AsyncByteStream, response.stream):
+            if backlog := call.deliver(None, data):
+                # Awaited directly, it would be cancelled with this task.
+                await asyncio.wait([backlog])
+            if call.receiver is None:
+                return False
+        await response.aclose()
+        return True
+
+    def _broken(self, error: Exception, answer_began: bool) -> GatewayError:
+        if _is_disconnect(error):
+            return failures.closed_early(answer_began)
+        if "buffer too long" in str(error):
+            return failures.headers_too_large(min(self._max_headers, _HTTPX_MAX_HEADERS))
+        return failures.compressed() if "Transfer-Encoding" in str(error) else failures.not_http()
+
+    def _open(self, target: Target) -> _Line:
+        context = self._trust.context if target.tls else self._no_trust
+        try:
+            return _Line(context, self._proxy(target), self._closing)
+        except (ValueError, ImportError, httpx.InvalidURL):
+            raise ReplicaUnreachable(
+                "HTTP_PROXY, HTTPS_PROXY or ALL_PROXY is not an http or https URL."
+            ) from None
+
+    def _proxy(self, target: Target) -> httpx.Proxy | None:
+        proxies = urllib.request.getproxies()
+        url = proxies.get("https" if target.tls else "http") or proxies.get("all")
+        names = (target.host, f"{bracketed(target.host)}:{target.port}")
+        if not url or any(urllib.request.proxy_bypass(name) for name in names):
+            return None
+        context = self._trust.context if url.startswith("https://") else None
+        return httpx.Proxy(url if "://" in url else f"http://{url}", ssl_context=context)
+
+
+def _is_disconnect(error: Exception) -> bool:
+    """httpx raises one class for a cut answer and for a malformed one."""
+    if isinstance(error, httpx.RemoteProtocolError):
+        return str(error).startswith(("Server disconnected", "peer "))
+    return True
+
+
+def _unreachable(error: Exception, endpoint: Endpoint) -> ReplicaUnreachable:
+    if isinstance(error, httpx.ProxyError):
+        return ReplicaUnreachable(f"The proxy would not connect to the replica: {error}.")
+    return failures.unreachable(error, endpoint.connect_timeout)
