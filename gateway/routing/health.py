@@ -121,8 +121,9 @@ class Health:
             return  # During a reload, two pools report the same silence.
         self._last_silent_probe = now
         self._silent_probes += 1
-        if self._absence is State.STARTING or self._silent_probes >= _SILENT_PROBES_TO_FREEZE:
-            self._absence = self._absence if self._absence is State.DOWN else State.UNRESPONSIVE
+        frozen = self._silent_probes >= _SILENT_PROBES_TO_FREEZE
+        if self._absence is State.STARTING or (frozen and self._absence is None):
+            self._absence = State.UNRESPONSIVE
         self.last_error = error
         self._update()
 

@@ -17,6 +17,7 @@ class Lease:
         "_trial",
         "on_frozen",
         "replica",
+        "tried",
         "wish",
     )
 
@@ -29,6 +30,7 @@ class Lease:
     ) -> None:
         self.replica = replica
         self.wish = wish
+        self.tried = wish.tried
         # Called once if the replica freezes and another could take the request.
         self.on_frozen: Callable[[], None] | None = None
         self._clock = clock

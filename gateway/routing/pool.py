@@ -108,7 +108,7 @@ class Pool:
         return None
 
     async def acquire(self, wish: Wish) -> Lease:
-        """Raises `RateLimited` from the queue, and `Unavailable` if there is nothing to wait for."""
+        """Raises `RateLimited` from the queue, or `Unavailable` with nothing to wait for."""
         pool = self._heir()
         await pool._roster.identify(enough=lambda: self.has_other(wish))
         if lease := self._attempt(wish):
@@ -132,7 +132,8 @@ class Pool:
         if outcome is Outcome.UNREACHABLE:
             return True
         pool, replica = self._heir(), lease.replica
-        peers = (peer.health for peer in pool.replicas if peer.weight and peer.name != replica.name)
+        tried = {earlier.name for earlier in (*lease.tried, replica)}
+        peers = (peer.health for peer in pool.replicas if peer.weight and peer.name not in tried)
         # Load is moved, not multiplied, when the trouble is with this replica and not with all.
         if outcome is Outcome.BUSY:
             moved = any(peer.healthy and not peer.busy for peer in peers)

@@ -1,0 +1,169 @@
+"""A pool among simulated servers, on an event loop whose time passes only when all is idle."""
+
+import asyncio
+import functools
+import selectors
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from gateway.config.models import ModelConfig
+from gateway.core.capabilities import Capabilities
+from gateway.core.errors import Outcome, ReplicaTimeout
+from gateway.routing.pool import Pool
+
+HANG = object()
+
+
+class _Skipping(selectors.DefaultSelector):
+    now = 0.0
+
+    def select(self, timeout=None):
+        assert timeout is not None, "every task waits for ever"
+        self.now += timeout
+        assert self.now < 100_000, "the test does not end"
+        return []
+
+
+class _Loop(asyncio.SelectorEventLoop):
+    def __init__(self):
+        self._skipping = _Skipping()
+        super().__init__(self._skipping)
+
+    def time(self):
+        return self._skipping.now
+
+
+def simulated(test):
+    """Run an async test in simulated time. An exception lost in a task fails it."""
+
+    @functools.wraps(test)
+    def run(*args, **kwargs):
+        lost = []
+        with asyncio.Runner(loop_factory=_Loop) as runner:
+            runner.get_loop().set_exception_handler(lambda _, context: lost.append(context))
+            runner.run(test(*args, **kwargs))
+        assert not lost
+
+    return run
+
+
+def now():
+    return asyncio.get_running_loop().time()
+
+
+async def until(condition, within):
+    async with asyncio.timeout(within):
+        while not condition():
+            await asyncio.sleep(0.05)
+
+
+@dataclass
+class Server:
+    capabilities: Capabilities = field(
+        default_factory=lambda: Capabilities(frozenset({"chat"}), "vllm", "m")
+    )
+    fault: object = None  # What probes meet: an exception, or HANG.
+    delay: float = 0.01
+    identified: int = 0
+    checked: int = 0
+
+    async def identify(self):
+        self.identified += 1
+        await self._answer()
+        return self.capabilities
+
+    async def check(self, known):
+        self.checked += 1
+        await self._answer()
+        return known
+
+    async def _answer(self):
+        if self.fault is HANG:
+            await asyncio.sleep(3)
+            raise ReplicaTimeout("The replica did not answer within 3 s.")
+        await asyncio.sleep(self.delay)
+        if self.fault:
+            raise self.fault
+
+
+def label(replica):
+    return replica.endpoint.address or replica.endpoint.url.partition("://")[2]
+
+
+@dataclass
+class Ask:
+    only: str | None = None
+    key: bytes = b""
+    tried: list = field(default_factory=list)
+
+    def accepts(self, replica):
+        assert replica.capabilities
+        return self.only is None or label(replica) in self.only
+
+    def affinity(self):
+        return self.key
+
+
+class Cluster:
+    """Backends are single letters, which stand for `https://a` and so on, or whole settings."""
+
+    def __init__(self):
+        self.servers = defaultdict(Server)
+        self.dns = {}
+        self.pool = None
+
+    def build(self, backends, **settings):
+        backends = [f"https://{b}" if isinstance(b, str) and len(b) == 1 else b for b in backends]
+        config = ModelConfig.model_validate({"backends": backends, **settings})
+        return Pool("m", config, self._prober, self.pool, resolver=self._resolve, clock=now)
+
+    async def load(self, backends, **settings):
+        old, new = self.pool, self.build(backends, **settings)
+        await new.start()
+        self.pool = new
+        if old:
+            await old.close()
+        return new
+
+    def hold(self, count, **wish):
+        return [self.pool.try_acquire(Ask(**wish)) for _ in range(count)]
+
+    def finish(self, count, outcome=Outcome.ANSWERED, **wish):
+        """Make requests one after another, and return where they went."""
+        went = []
+        for _ in range(count):
+            lease = self.pool.try_acquire(Ask(**wish))
+            went.append(label(lease.replica))
+            lease.release(outcome, "" if outcome is Outcome.ANSWERED else "It broke.")
+        return went
+
+    def split(self, count, **wish):
+        return Counter(self.finish(count, **wish))
+
+    def column(self, key):
+        return [replica[key] for replica in self.pool.status()["replicas"]]
+
+    @property
+    def states(self):
+        return self.column("state")
+
+    def _prober(self, endpoint, config):
+        return self.servers[endpoint.address or endpoint.url.partition("://")[2]]
+
+    async def _resolve(self, host):
+        found = self.dns[host]
+        if found is HANG:
+            await asyncio.Event().wait()
+        if isinstance(found, Exception):
+            raise found
+        return found
+
+
+async def cluster_of(backends, **settings):
+    cluster = Cluster()
+    await cluster.load(backends, **settings)
+    return cluster
+
+
+def weighted(**weights):
+    return [{"url": f"https://{name}", "weight": weight} for name, weight in weights.items()]
