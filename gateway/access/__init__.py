@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from gateway.access.limits import RateLimit
 from gateway.access.local import require_local
 from gateway.access.window import Window
-from gateway.config.keys import KeyConfig, distinct_keys
+from gateway.config.document import decode
+from gateway.config.keys import KeyConfig
 from gateway.core.errors import Forbidden, Unauthorized
 from gateway.shared.redis import RedisLink
 
@@ -41,18 +42,21 @@ class Access:
     def __init__(
         self, keys: list[KeyConfig], redis: RedisLink | None, previous: "Access | None" = None
     ) -> None:
-        """Raises `ValueError` for a key file that cannot be read, or two keys that are alike."""
+        """Raises `ValueError` for a secret that cannot be read, is empty, or is given twice."""
         self._anonymous = None if keys else Caller()
         self._salt = secrets.token_bytes(16)
         self._callers: dict[bytes, Caller] = {}
         self._windows: dict[str, tuple[Window, Window]] = {}
         earlier = previous._windows if previous else {}
-        for key in distinct_keys(keys):
+        for key in keys:
             limit = None
             if key.requests_per_minute or key.tokens_per_minute:
                 windows = self._windows[key.name] = earlier.get(key.name) or (Window(), Window())
                 limit = RateLimit(key, *windows, redis)
-            self._callers[self._digest(key.read_secret().encode())] = Caller(key, limit)
+            digest = self._digest(_secret(key))
+            if twin := self._callers.get(digest):
+                raise ValueError(f"The keys {twin.name!r} and {key.name!r} have the same secret.")
+            self._callers[digest] = Caller(key, limit)
 
     def identify(self, headers: Mapping[bytes, bytes]) -> Caller:
         """Header names are in lower case. Raises `Unauthorized`."""
@@ -81,3 +85,16 @@ class Access:
     def _digest(self, secret: bytes) -> bytes:
         # Only keyed digests are compared, so the time taken tells nothing of how near a guess was.
         return hashlib.blake2s(secret, key=self._salt).digest()
+
+
+def _secret(key: KeyConfig) -> bytes:
+    text = key.key.get_secret_value() if key.key else ""
+    if key.key_file is not None:
+        try:
+            text = decode(key.key_file.read_bytes())
+        except (OSError, UnicodeError):
+            # Without the path, which may be the secret itself, given by mistake.
+            raise ValueError(f"The key_file of {key.name!r} cannot be read.") from None
+    if not text.strip():
+        raise ValueError(f"The secret of {key.name!r} is empty.")
+    return text.strip().encode()

@@ -81,7 +81,7 @@ class Recording:
         """All that was added since the last call."""
         events, self._recent = self._recent, []
         if self._packed:
-            events = _unpack(orjson.loads(b"[%b]" % self._packed[:-1])) + events
+            events = _unpack(orjson.loads(b"[%b]" % self._rows())) + events
             self._packed.clear()
         return events
 
@@ -93,8 +93,11 @@ class Recording:
             names = orjson.dumps(dropped)
         except TypeError:
             return None
-        entry = seal(b'{"dropped":%b,"events":[%b]}' % (names, self._packed[:-1]))
+        entry = seal(b'{"dropped":%b,"events":[%b]}' % (names, self._rows()))
         return entry if len(entry) <= self._limit else None
+
+    def _rows(self) -> bytes:
+        return bytes(self._packed)[:-1]
 
     def _pack_recent(self) -> None:
         events, self._recent = self._recent, []

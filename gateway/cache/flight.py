@@ -18,8 +18,12 @@ _IDENTITY = ("id", "created")
 _CUT_SHORT = ("abort", "error")
 
 
-class NotShared(GatewayError):
-    """The answer will not do for this follower, which has been sent none of it."""
+class Damaged(GatewayError):
+    """Streaming broke the answer, and this follower could have it whole."""
+
+
+class Unseeded(GatewayError):
+    """The answer is a random one, and every follower is owed its own."""
 
 
 class Flight:
@@ -113,7 +117,7 @@ class Flight:
             self._recording.add(shared)
             if self._recording.lost:
                 self._close(None)
-        if self._record.unstorable is not None:
+        if self._record.unstorable:
             self._dismiss_unsuited()
         welcome = False
         for listener in self._listeners:
@@ -141,8 +145,7 @@ class Flight:
         finally:
             self._task = None
             self._close(entry)
-            if self._record.unstorable is not None:
-                self._dismiss_unsuited()
+            self._dismiss_unsuited()
             listeners, self._listeners = self._listeners, ()
             for listener in listeners:
                 listener.end(error)
@@ -156,12 +159,17 @@ class Flight:
 
     def _dismiss_unsuited(self) -> None:
         reason = self._record.unstorable
-        if reason == "unseeded":
-            self._close(None)
+        if reason not in ("damaged", "unseeded"):
+            return
+        self._close(None)
         for listener in self._listeners:
-            unsuited = reason == "unseeded" or (reason == "damaged" and not listener.record.stream)
-            if unsuited and listener is not self._leader and not listener.served:
-                listener.end(NotShared(f"The shared answer is {reason}."))
+            if listener is self._leader or listener.served:
+                continue
+            if reason == "unseeded":
+                listener.end(Unseeded("The replica did not get the seed."))
+            elif not listener.record.stream:
+                listener.end(Damaged("Streaming broke characters in the answer."))
+            if listener.ended:
                 self._remove(listener)
 
     def _dropped(self) -> list[str]:

@@ -9,10 +9,11 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections import deque
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 from gateway.config.cache import RedisConfig
 from gateway.core.errors import Unavailable
@@ -31,7 +32,7 @@ _RECONNECT_PAUSE = 0.25
 _PING_PAUSE = 1.0
 _BRIEFLY = 1.0  # What starting and closing may wait.
 _WARNING_PAUSE = 60.0
-_MAX_BATCH = 256
+_BATCH_SIZE = 128 * 2**10
 _MAX_UNSENT = 32 * 2**20
 _COMMAND_SIZE = 512  # What a waiting command takes in memory, besides its payload.
 
@@ -44,7 +45,6 @@ class RedisUnavailable(Unavailable):
 
 @dataclass(slots=True)
 class _Batch:
-    since: float  # By the link's own clock.
     commands: list[tuple[Argument, ...]] = field(default_factory=list)
     waiters: dict[int, asyncio.Future[Any]] = field(default_factory=dict)
     size: int = 0
@@ -64,10 +64,9 @@ class RedisLink:
         self._tried = asyncio.Event()
         self._work = asyncio.Event()
         self._in_flight: _Batch | None = None
-        self._unsent: list[_Batch] = []
+        self._unsent: deque[_Batch] = deque()
         self._unsent_size = 0
-        # Seconds in which a reply could have been read, had it come.
-        self._clock = 0.0
+        self._waited = 0.0  # For the batch in flight, and only while the loop could have read it.
         self._ticker: asyncio.TimerHandle | None = None
         self._pinger: asyncio.TimerHandle | None = None
         self._give_up: asyncio.Timeout | None = None
@@ -157,8 +156,8 @@ class RedisLink:
             raise RedisUnavailable(f"Redis failed: {self._describe(error)}") from None
 
     def _enqueue(self, command: tuple[Argument, ...], size: int) -> _Batch:
-        if not self._unsent or len(self._unsent[-1].commands) >= _MAX_BATCH:
-            self._unsent.append(_Batch(self._clock))
+        if not self._unsent or self._unsent[-1].size >= _BATCH_SIZE:
+            self._unsent.append(_Batch())
             self._work.set()
         batch = self._unsent[-1]
         batch.commands.append(command)
@@ -194,8 +193,9 @@ class RedisLink:
             while not self._unsent:
                 self._work.clear()
                 await self._work.wait()
-            batch = self._in_flight = self._unsent.pop(0)
+            batch = self._in_flight = self._unsent.popleft()
             self._unsent_size -= batch.size
+            self._waited = 0.0
             self._tick_soon()
             replies = await client.run(batch.commands)
             self._in_flight = None
@@ -221,27 +221,20 @@ class RedisLink:
 
     def _tick(self, scheduled: float) -> None:
         self._ticker = None
-        elapsed = time.monotonic() - scheduled
-        # A late tick shows a busy loop, where the reply may be lying unread: it counts for little.
-        self._clock += elapsed if elapsed < 2 * _TICK else _TICK / 5
         if self._in_flight is None or self._give_up is None or not self.up:
             return
-        awaited = (batch for batch in (self._in_flight, *self._unsent) if batch.waiters)
-        oldest = next(awaited, None)
-        if oldest and self._clock - oldest.since >= self._config.timeout:
-            self._go_down(f"no reply within {self._config.timeout:g} s")
-        elif self._clock - self._in_flight.since >= max(_BRIEFLY, self._config.timeout):
-            self._go_down("no reply")
-        else:
+        elapsed = time.monotonic() - scheduled
+        # A late tick shows a busy loop, where the reply may be lying unread: it counts for little.
+        self._waited += elapsed if elapsed < 2 * _TICK else _TICK / 5
+        if self._waited < self._config.timeout:
             self._tick_soon()
-            return
-        self._give_up.reschedule(asyncio.get_running_loop().time() + _GIVE_UP)
+        else:
+            self._go_down(f"no reply within {self._config.timeout:g} s")
+            self._give_up.reschedule(asyncio.get_running_loop().time() + _GIVE_UP)
 
     def _come_up(self) -> None:
         if self._give_up is not None:
             self._give_up.reschedule(None)
-        for batch in self._unsent:
-            batch.since = self._clock
         self.up = True
         self._tried.set()
         if self._reported_down:
@@ -280,11 +273,15 @@ class RedisLink:
         if isinstance(error, TimeoutError):
             return f"no reply within {_GIVE_UP:g} s"
         text = f"{type(error).__name__}: {error}"
-        if type(error).__name__ == "MovedError":
-            return "the server is a node of a cluster; set redis.cluster"
-        password = urlsplit(self._config.url.get_secret_value()).password or ""
-        sentinel = self._config.sentinel
-        other = sentinel.password.get_secret_value() if sentinel and sentinel.password else ""
-        for secret in filter(None, (password, unquote(password), other)):
+        for secret in _passwords(self._config):
             text = text.replace(secret, "***")
         return text[:300]
+
+
+def _passwords(config: RedisConfig) -> list[str]:
+    url = urlsplit(config.url.get_secret_value())
+    found = [url.password, unquote(url.password or "")]
+    found += [value for name, value in parse_qsl(url.query) if name.endswith("password")]
+    if config.sentinel and config.sentinel.password:
+        found.append(config.sentinel.password.get_secret_value())
+    return [password for password in found if password]

@@ -40,7 +40,8 @@ class RedisClient:
         if config.cluster or config.sentinel:
             options["ssl"] = options.pop("connection_class", None) is SSLConnection
         if config.cluster:
-            self._redis = RedisCluster(**options | {"socket_timeout": _NODE_TIMEOUT})
+            options["socket_timeout"] = _NODE_TIMEOUT
+            self._redis = RedisCluster(**options)
         elif config.sentinel:
             self._sentinel = _sentinel(config.sentinel, options)
             self._redis = self._sentinel.master_for(config.sentinel.master)
@@ -63,6 +64,8 @@ class RedisClient:
         for reply in replies:
             if isinstance(reply, _FATAL):
                 raise reply
+            if isinstance(reply, exceptions.MovedError) and isinstance(self._redis, Redis):
+                reply.args = ("the server is a node of a cluster; set redis.cluster",)
         return replies
 
     async def delete_matching(self, pattern: str, step_timeout: float) -> None:
