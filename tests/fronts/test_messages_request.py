@@ -99,6 +99,33 @@ def test_a_last_assistant_message_is_continued():
     assert decode(messages=[HI, {**start, "content": ""}]).fields == decode().fields
 
 
+def shown(**body):
+    return [tool["function"]["name"] for tool in decode(**body).tools]
+
+
+def test_a_deferred_tool_is_shown_once_it_has_been_found():
+    tools = [READ, {**READ, "name": "rare", "defer_loading": True}]
+    found = [{"type": "tool_reference", "tool_name": "rare"}]
+    result = user({"type": "tool_result", "tool_use_id": "c", "content": found})
+    hosted_search = {"type": "tool_search_tool_regex_20251119", "name": "search"}
+    assert shown(tools=tools) == ["read"]
+    assert shown(tools=tools, messages=[result]) == ["read", "rare"]
+    assert shown(tools=[*tools, hosted_search]) == ["read", "rare"]
+
+
+def test_a_system_message_adds_and_removes_tools():
+    new = {"type": "tool_definition", "definition": {**READ, "name": "new"}}
+    changes = [
+        {"type": "tool_addition", "tool": {"type": "tool_reference", "name": "rare"}},
+        {"type": "tool_addition", "tool": new},
+        {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "read"}},
+    ]
+    tools = [READ, {**READ, "name": "rare", "defer_loading": True}]
+    messages = [HI, {"role": "system", "content": changes}]
+    assert shown(tools=tools, messages=messages) == ["rare", "new"]
+    assert decode(tools=tools, messages=messages).messages == [HI]
+
+
 def test_documents_and_search_results_become_text():
     document = {"type": "document", "title": "T", "source": {"type": "text", "data": "D"}}
     pages = {"type": "document", "source": {"type": "content", "content": [PNG]}}

@@ -23,6 +23,7 @@ TOOLS = [
     {"type": "function", "name": "plain"},
     {"type": "namespace", "name": "fs", "description": "", "tools": [READ]},
     {"type": "custom", "name": "patch"},
+    {"type": "tool_search", "execution": "client"},
 ]
 seeded = settings(derandomize=True, deadline=None, max_examples=150)
 
@@ -104,6 +105,17 @@ def test_a_namespaced_call_gets_its_own_name_back():
             "status": "completed",
         }
     ]
+
+
+def test_a_tool_search_returns_as_its_own_kind_of_item():
+    events = [CallStart(0, 0, "c", "tool_search"), Arguments(0, 0, '{"query": "read"}')]
+    events.append(Finish(0, "tool_calls"))
+    item = {"type": "tool_search_call", "call_id": "c", "execution": "client"}
+    item |= {"arguments": {"query": "read"}, "status": "completed"}
+    assert whole(events)["output"] == [item]
+    *_, added, done, _ = parse(stream_of(encoder(), events))
+    assert RESPONSES_EVENT.validate_python(added).type == "response.output_item.added"
+    assert without_noise(done["item"]) == item
 
 
 def test_a_call_to_an_unknown_tool_is_left_for_the_client_to_refuse():

@@ -89,8 +89,25 @@ def test_the_items_of_one_turn_make_one_message():
         },
         {"role": "tool", "tool_call_id": "a", "content": [part]},
         {"role": "tool", "tool_call_id": "b", "content": "Done."},
-        {"role": "developer", "content": "Late."},
+        {"role": "system", "content": "Late."},
     ]
+
+
+def test_developer_messages_join_the_system_message_before_them():
+    first, second = ({"role": "developer", "content": text} for text in "bc")
+    parts = [{"type": "text", "text": text} for text in "abc"]
+    request = decode(instructions="a", input=[first, second, HI])
+    assert request.messages == [{"role": "system", "content": parts}, HI]
+
+
+def test_a_clients_tool_search_loads_the_tools_that_it_found():
+    search = {"type": "tool_search", "execution": "client", "parameters": SCHEMA}
+    call = {"type": "tool_search_call", "call_id": "c", "arguments": {"query": "read"}}
+    found = {"type": "tool_search_output", "call_id": "c", "tools": [FILES]}
+    request = decode(tools=[search], input=[HI, call, found])
+    assert [tool["function"]["name"] for tool in request.tools] == ["tool_search", "fs__read"]
+    assert request.messages[1]["tool_calls"] == [chat_call("c", "tool_search", '{"query": "read"}')]
+    assert request.messages[2]["content"] == "Tools now available: fs__read."
 
 
 def test_assistant_messages_in_a_row_stay_apart():
@@ -130,13 +147,6 @@ def test_allowed_tools_hide_the_others():
         ),
         ({"parallel_tool_calls": False}, {"parallel_tool_calls": False}),
         ({"reasoning": {"effort": "low"}}, {"reasoning_effort": "low"}),
-        (
-            {"reasoning": {"effort": "none"}},
-            {
-                "reasoning_effort": "none",
-                "chat_template_kwargs": {"enable_thinking": False, "thinking": False},
-            },
-        ),
         (
             {"text": {"format": {"type": "json_object"}}},
             {"response_format": {"type": "json_object"}},

@@ -1,5 +1,6 @@
 """Builds the body that a chat client would have sent, so that equal conversations are equal."""
 
+import json
 from typing import Annotated, Any
 
 from pydantic import Field, GetCoreSchemaHandler
@@ -28,25 +29,25 @@ _PASSED = (frozenset(Sampling.__annotations__) - _CHAT_ONLY) | {
 }
 
 
-class _Typed(TypedDict):
+class Typed(TypedDict):
     type: str
 
 
 class ByType:
     """Annotates an object whose `type` picks its shape; `default` stands in for a missing one.
 
-    An object of another type passes, for the translator to drop or refuse.
+    An object of another type is held to the annotated type: `Typed` leaves it to the translator.
     """
 
     def __init__(self, default: str | None = None, /, **shapes: Any) -> None:
         self._default = default
         self._shapes = shapes
 
-    def __get_pydantic_core_schema__(self, _: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+    def __get_pydantic_core_schema__(self, other: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
         # Numbered, because a tag shows in an error's path, where a name could pass for a field.
         tags = {kind: f"#{number}" for number, kind in enumerate(self._shapes)}
         choices = {tags[kind]: handler.generate_schema(s) for kind, s in self._shapes.items()}
-        choices["#"] = handler.generate_schema(_Typed)
+        choices["#"] = handler.generate_schema(other)
 
         def tag(value: object) -> str:
             kind = (value.get("type") or self._default) if isinstance(value, dict) else None
@@ -57,6 +58,11 @@ class ByType:
 
 def unsupported(path: str, why: str) -> InvalidRequest:
     return InvalidRequest(f"'{path}' is not supported: {why}.", param=path)
+
+
+def dump_arguments(arguments: Json) -> str:
+    """With the spaces that models write, so that a past call reads as it was generated."""
+    return json.dumps(arguments, ensure_ascii=False)
 
 
 def text_part(text: str) -> Json:
@@ -125,11 +131,6 @@ class ChatBody:
             passed["stop"] = [passed["stop"]]
         self.fields.update(passed)
 
-    def set_thinking(self, enabled: bool) -> None:
-        # Templates know the switch under one name or the other, and ignore the one they don't.
-        switches = {"enable_thinking": enabled, "thinking": enabled}
-        self.fields["chat_template_kwargs"] = switches | self.fields.get("chat_template_kwargs", {})
-
     def set_tools(
         self, tools: list[Json], choice: str | Json | None, parallel: bool | None
     ) -> None:
@@ -156,6 +157,17 @@ class ChatBody:
     def add_message(self, role: str, parts: list[Json]) -> None:
         self.end_turn()
         self.messages.append({"role": role, "content": _content(parts)})
+
+    def add_instructions(self, parts: list[Json]) -> None:
+        """Join a system message that comes just before: many templates take only one."""
+        self.end_turn()
+        last = self.messages[-1] if self.messages else {}
+        if last.get("role") != "system":
+            self.add_message("system", parts)
+        elif isinstance(last["content"], str):
+            last["content"] = _content([text_part(last["content"]), *parts])
+        else:
+            last["content"] += parts
 
     def add_result(self, call_id: str, parts: list[Json]) -> None:
         self.end_turn()

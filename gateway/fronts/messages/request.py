@@ -1,19 +1,17 @@
 """A Messages request as a chat request."""
 
-import json
-
 from gateway.core.errors import InvalidRequest
 from gateway.core.parameters import Json
 from gateway.core.requests import TextRequest
 from gateway.fronts.messages import shapes
 from gateway.fronts.messages.chat_body import (
     ChatBody,
-    function_tool,
+    dump_arguments,
     image_part,
-    named_choice,
     text_part,
     unsupported,
 )
+from gateway.fronts.messages.tools import Toolbox
 
 _HANDLED = shapes.READ | {"cache_control", "diagnostics", "inference_geo", "speed"}
 _STATELESS = "the gateway keeps nothing between requests, so send the whole conversation"
@@ -23,12 +21,8 @@ _REFUSED = {
     "resumption": _STATELESS,
     "compaction": "the gateway does not summarise conversations",
 }
-_TOOL_FIELDS = ("type", "name", "description", "input_schema", "strict", "cache_control")
-_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 # Claude Code puts this line first, with a value that would spoil every cache.
 _BILLING = "x-anthropic-billing-header:"
-# With the spaces that models write, so that a past call reads as it was generated.
-_dump_arguments = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def decode_request(body: Json) -> TextRequest:
@@ -42,59 +36,75 @@ def decode_count(body: Json) -> TextRequest:
 
 
 def _translate(body: Json) -> TextRequest:
-    chat = ChatBody()
-    chat.take_options(body, _HANDLED, _REFUSED)
-    _add_system(chat, body.get("system") or [], "system")
-    for index, message in enumerate(body["messages"]):
-        _ADD[message["role"]](chat, message["content"], f"messages[{index}].content")
-        chat.drop_others("messages", message, ("role", "content"))
     if not body["messages"]:
         raise InvalidRequest("'messages' must hold at least one message.", param="messages")
+    chat = ChatBody()
+    chat.take_options(body, _HANDLED, _REFUSED)
+    toolbox = Toolbox(chat, body.get("tools") or [])
+    _add_system(chat, toolbox, _blocks(body.get("system")), "system")
+    for index, message in enumerate(body["messages"]):
+        blocks, path = _blocks(message["content"]), f"messages[{index}].content"
+        if message["role"] == "user":
+            _add_user(chat, toolbox, blocks, path)
+        elif message["role"] == "assistant":
+            _add_assistant(chat, blocks, path)
+        else:
+            _add_system(chat, toolbox, blocks, path)
+        chat.drop_others("messages", message, ("role", "content"))
     _continue_prefill(chat)
-    _set_tools(chat, body.get("tools") or [], body.get("tool_choice") or {})
+    toolbox.choose(body.get("tool_choice") or {})
     _set_output(chat, body)
     return chat.request(body, "messages", "messages")
 
 
-def _add_system(chat: ChatBody, content: str | list[Json], path: str) -> None:
-    parts = _parts(content, path)
-    for part in parts:
-        if part.get("text", "").startswith(_BILLING):
-            part["text"] = part["text"].partition("\n")[2].lstrip("\n")
-    if parts := [part for part in parts if part.get("text") != ""]:
+def _blocks(content: str | list[Json] | None) -> list[Json]:
+    return [text_part(content)] if isinstance(content, str) else content or []
+
+
+def _add_system(chat: ChatBody, toolbox: Toolbox, blocks: list[Json], path: str) -> None:
+    parts = []
+    for index, block in enumerate(blocks):
+        if block["type"] in ("tool_addition", "tool_removal"):
+            toolbox.change(block)
+        elif block["type"] != "text":
+            raise unsupported(f"{path}[{index}]", "a system message holds only text")
+        elif text := _without_billing(block["text"]):
+            parts.append(text_part(text))
+    if parts:
         chat.add_message("system", parts)
 
 
-def _add_user(chat: ChatBody, content: str | list[Json], path: str) -> None:
-    if isinstance(content, str):
-        chat.add_message("user", [text_part(content)])
-        return
+def _without_billing(text: str) -> str:
+    return text.partition("\n")[2].lstrip("\n") if text.startswith(_BILLING) else text
+
+
+def _add_user(chat: ChatBody, toolbox: Toolbox, blocks: list[Json], path: str) -> None:
     parts = []
-    for index, block in enumerate(content):
-        if block["type"] == "tool_result":
-            result = _parts(block.get("content") or [], f"{path}[{index}].content")
-            chat.add_result(block["tool_use_id"], result)
-            if block.get("is_error"):
-                chat.drop("tool_result.is_error")
-        else:
+    for index, block in enumerate(blocks):
+        if block["type"] != "tool_result":
             parts += _block_parts(block, f"{path}[{index}]")
-    if parts or not content:
+            continue
+        result = _blocks(block.get("content"))
+        chat.add_result(block["tool_use_id"], _parts(result, f"{path}[{index}].content"))
+        for found in result:
+            if found["type"] == "tool_reference":
+                toolbox.load(found["tool_name"])
+        if block.get("is_error"):
+            chat.drop("tool_result.is_error")
+    if parts or not blocks:
         chat.add_message("user", parts)
 
 
-def _add_assistant(chat: ChatBody, content: str | list[Json], path: str) -> None:
+def _add_assistant(chat: ChatBody, blocks: list[Json], path: str) -> None:
     chat.split_turn()
-    if isinstance(content, str):
-        chat.add_text(content)
-        return
-    for index, block in enumerate(content):
+    for index, block in enumerate(blocks):
         match block["type"]:
             case "text":
                 chat.add_text(block["text"])
             case "thinking":
                 chat.add_reasoning(block["thinking"])
             case "tool_use":
-                chat.add_call(block["id"], block["name"], _dump_arguments(block["input"]))
+                chat.add_call(block["id"], block["name"], dump_arguments(block["input"]))
             case "redacted_thinking":
                 chat.drop("redacted_thinking")
             case kind:
@@ -102,15 +112,10 @@ def _add_assistant(chat: ChatBody, content: str | list[Json], path: str) -> None
                 raise unsupported(f"{path}[{index}]", why)
 
 
-_ADD = {"system": _add_system, "user": _add_user, "assistant": _add_assistant}
-
-
 def _parts(content: str | list[Json], path: str) -> list[Json]:
-    if isinstance(content, str):
-        return [text_part(content)]
     return [
         part
-        for index, block in enumerate(content)
+        for index, block in enumerate(_blocks(content))
         for part in _block_parts(block, f"{path}[{index}]")
     ]
 
@@ -128,7 +133,6 @@ def _block_parts(block: Json, path: str) -> list[Json]:
             heading = _heading(block["title"], block["source"])
             return heading + _parts(block["content"], f"{path}.content")
         case "tool_reference":
-            # Deferred tools are shown from the start, so there is nothing left to load.
             return [text_part(f"The tool {block['tool_name']} is available.")]
         case kind:
             raise unsupported(path, f"a '{kind}' block cannot be shown to the model here")
@@ -166,30 +170,13 @@ def _continue_prefill(chat: ChatBody) -> None:
         chat.fields.update(add_generation_prompt=False, continue_final_message=True)
 
 
-def _set_tools(chat: ChatBody, tools: list[Json], choice: Json) -> None:
-    functions = []
-    for tool in tools:
-        if (tool.get("type") or "custom") == "custom":
-            name, schema = tool["name"], tool["input_schema"]
-            functions.append(
-                function_tool(name, tool.get("description"), schema, tool.get("strict"))
-            )
-            chat.drop_others("tools", tool, _TOOL_FIELDS)
-        else:
-            chat.drop(f"tools.{tool['type']}")
-    mode: str | Json | None = _CHOICES.get(choice.get("type", ""))
-    if choice.get("type") == "tool":
-        if not choice.get("name"):
-            raise InvalidRequest("'tool_choice.name' is required.", param="tool_choice.name")
-        mode = named_choice(choice["name"])
-    chat.set_tools(functions, mode, False if choice.get("disable_parallel_tool_use") else None)
-
-
 def _set_output(chat: ChatBody, body: Json) -> None:
     if body.get("stop_sequences"):
         chat.fields["stop"] = body["stop_sequences"]
     if thinking := body.get("thinking"):
-        chat.set_thinking(thinking["type"] != "disabled")
+        # Templates know the switch under one name or the other, and ignore the one they don't.
+        switches = dict.fromkeys(("enable_thinking", "thinking"), thinking["type"] != "disabled")
+        chat.fields["chat_template_kwargs"] = switches | chat.fields.get("chat_template_kwargs", {})
         chat.drop_others("thinking", thinking, ("type",))
     config = body.get("output_config") or {}
     chat.drop_others("output_config", config, ("effort", "format"))

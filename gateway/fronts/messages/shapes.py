@@ -5,7 +5,7 @@ from typing import Annotated, Literal, NotRequired
 from typing_extensions import TypedDict
 
 from gateway.core.parameters import Json
-from gateway.fronts.messages.chat_body import ByType, Count, Name
+from gateway.fronts.messages.chat_body import ByType, Count, Name, Typed
 from gateway.fronts.validation import Shape
 
 
@@ -23,19 +23,23 @@ class _Url(TypedDict):
 
 
 class _Image(TypedDict):
-    source: Annotated[Json, ByType(base64=_Base64, url=_Url)]
+    source: Annotated[Typed, ByType(base64=_Base64, url=_Url)]
 
 
 class _PlainText(TypedDict):
     data: str
 
 
+class _TextOrImage(TypedDict):
+    type: Literal["text", "image"]
+
+
 class _Content(TypedDict):
-    content: str | list[Annotated[Json, ByType(text=_Text, image=_Image)]]
+    content: str | list[Annotated[_TextOrImage, ByType(text=_Text, image=_Image)]]
 
 
 class _Document(TypedDict):
-    source: Annotated[Json, ByType(text=_PlainText, content=_Content)]
+    source: Annotated[Typed, ByType(text=_PlainText, content=_Content)]
     title: NotRequired[str | None]
     context: NotRequired[str | None]
 
@@ -56,7 +60,7 @@ _PARTS = {
     "search_result": _SearchResult,
     "tool_reference": _ToolReference,
 }
-_Part = Annotated[Json, ByType(**_PARTS)]
+_Part = Annotated[Typed, ByType(**_PARTS)]
 
 
 class _Thinking(TypedDict):
@@ -74,21 +78,44 @@ class _ToolResult(TypedDict):
     content: NotRequired[str | list[_Part] | None]
 
 
+class _Function(TypedDict):
+    name: Name
+    description: NotRequired[str | None]
+    input_schema: Json
+    strict: NotRequired[bool | None]
+
+
+_Tool = Annotated[Typed, ByType("custom", custom=_Function)]
+
+
+class _Named(TypedDict):
+    name: Name
+
+
+class _Definition(TypedDict):
+    definition: _Tool
+
+
+class _ToolChange(TypedDict):
+    tool: Annotated[Typed, ByType(tool_reference=_Named, tool_definition=_Definition)]
+
+
 _Block = Annotated[
-    Json, ByType(**_PARTS, thinking=_Thinking, tool_use=_ToolUse, tool_result=_ToolResult)
+    Typed,
+    ByType(
+        **_PARTS,
+        thinking=_Thinking,
+        tool_use=_ToolUse,
+        tool_result=_ToolResult,
+        tool_addition=_ToolChange,
+        tool_removal=_ToolChange,
+    ),
 ]
 
 
 class _Message(TypedDict):
     role: Literal["user", "assistant", "system"]
     content: str | list[_Block]
-
-
-class _Tool(TypedDict):
-    name: Name
-    description: NotRequired[str | None]
-    input_schema: Json
-    strict: NotRequired[bool | None]
 
 
 class _ToolChoice(TypedDict):
@@ -114,8 +141,8 @@ class _OutputConfig(TypedDict, total=False):
 class _Count(TypedDict):
     model: Name
     messages: list[_Message]
-    system: NotRequired[str | list[_Part] | None]
-    tools: NotRequired[list[Annotated[Json, ByType("custom", custom=_Tool)]] | None]
+    system: NotRequired[str | list[_Block] | None]
+    tools: NotRequired[list[_Tool] | None]
     tool_choice: NotRequired[_ToolChoice | None]
     thinking: NotRequired[_ThinkingConfig | None]
     output_config: NotRequired[_OutputConfig | None]

@@ -8,10 +8,15 @@ import orjson
 from gateway.core.errors import ContextOverflow, GatewayError
 from gateway.core.parameters import Json
 from gateway.core.sse import encode_event
-from gateway.fronts.messages.blocks import Block, BlockEncoder, usage_detail
-from gateway.fronts.responses.tools import Toolbox, custom_input
+from gateway.fronts.messages.blocks import Block, BlockEncoder, is_object, usage_detail
+from gateway.fronts.responses.tools import SEARCH, Toolbox, custom_input
 
 _INCOMPLETE_REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}
+_CALL_TYPES = {
+    "function": "function_call",
+    "custom": "custom_tool_call",
+    "tool_search": "tool_search_call",
+}
 _ECHOED = (
     "instructions",
     "max_output_tokens",
@@ -27,6 +32,7 @@ _SPELLING = {
     "message": ("msg", "response.output_text", "text"),
     "reasoning": ("rs", "response.reasoning_text", "text"),
     "function_call": ("fc", "response.function_call_arguments", "arguments"),
+    "tool_search_call": ("ts", "", "arguments"),
     "custom_tool_call": ("ctc", "response.custom_tool_call_input", "input"),
 }
 
@@ -76,7 +82,7 @@ class ResponsesEncoder(BlockEncoder):
             scores = orjson.dumps(self._take_scores(block)) if self._logprobs else b"[]"
             return self._piece(text, b',"logprobs":%b' % scores)
         # A custom tool's input is known only when the JSON around it has been read.
-        return b"" if self._type == "custom_tool_call" else self._piece(text)
+        return self._piece(text) if self._type in ("reasoning", "function_call") else b""
 
     def _piece(self, text: str, more: bytes = b"") -> bytes:
         self._sequence += 1
@@ -88,23 +94,25 @@ class ResponsesEncoder(BlockEncoder):
         )
 
     def _close(self, block: Block) -> bytes:
-        _, name, field = _SPELLING[self._type]
         text = self._text(block)
-        done: Json = {field: text}
-        out = []
-        if self._type == "message":
-            self._take_scores(block)
-            done["logprobs"] = self._scores[block.index]
-        elif self._type == "function_call":
-            done["name"] = self._toolbox.origin(block.name).name
-        if text and (self._type == "custom_tool_call" or not any(block.pieces)):
-            out.append(self._piece(text))
-        out.append(self._event(f"{name}.done", **self._place, **done))
+        out = [] if self._type == "tool_search_call" else [self._end_text(block, text)]
         item = self._item(block, text, _status(block))
         for part in item.get("content", ()):
             out.append(self._event("response.content_part.done", **self._place, part=part))
         out.append(self._event("response.output_item.done", output_index=block.index, item=item))
         return b"".join(out)
+
+    def _end_text(self, block: Block, text: str) -> bytes:
+        _, name, field = _SPELLING[self._type]
+        done: Json = {field: text}
+        if self._type == "message":
+            self._take_scores(block)
+            done["logprobs"] = self._scores[block.index]
+        elif self._type == "function_call":
+            done["name"] = self._toolbox.origin(block.name).name
+        is_unsent = self._type == "custom_tool_call" or not any(block.pieces)
+        rest = self._piece(text) if text and is_unsent else b""
+        return rest + self._event(f"{name}.done", **self._place, **done)
 
     def _end(self) -> bytes:
         response = self._ended()
@@ -157,7 +165,7 @@ class ResponsesEncoder(BlockEncoder):
     def _text(self, block: Block) -> str:
         if block.kind != "call":
             return block.text
-        if self._toolbox.origin(block.name).custom:
+        if self._toolbox.origin(block.name).type == "custom":
             return custom_input(block.text, block.cut)
         return block.text or ("" if block.cut else "{}")
 
@@ -171,14 +179,19 @@ class ResponsesEncoder(BlockEncoder):
             part = {"type": "reasoning_text", "text": text}
             item = {"type": "reasoning", "summary": [], "content": [part]}
         else:
-            origin = self._toolbox.origin(block.name)
-            kind = "custom_tool_call" if origin.custom else "function_call"
-            item = {"type": kind, "call_id": block.call_id, "name": origin.name}
-            if origin.namespace:
-                item["namespace"] = origin.namespace
-            item[_SPELLING[kind][2]] = text
+            item = self._call_item(block, text)
         prefix = _SPELLING[item["type"]][0]
         return {"id": f"{prefix}_{self._id}{block.index:02x}", **item, "status": status}
+
+    def _call_item(self, block: Block, text: str) -> Json:
+        origin = self._toolbox.origin(block.name)
+        item: Json = {"type": _CALL_TYPES[origin.type], "call_id": block.call_id}
+        if origin.type == SEARCH:
+            arguments = orjson.Fragment(text) if is_object(text) else {}
+            return item | {"execution": "client", "arguments": arguments}
+        if origin.namespace:
+            item["namespace"] = origin.namespace
+        return item | {"name": origin.name, _SPELLING[item["type"]][2]: text}
 
     def _take_scores(self, block: Block) -> list[Json]:
         """Give the block the log-probabilities that have arrived since the last text."""

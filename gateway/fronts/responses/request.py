@@ -3,9 +3,15 @@
 from gateway.core.errors import InvalidRequest
 from gateway.core.parameters import Json
 from gateway.core.requests import TextRequest
-from gateway.fronts.messages.chat_body import ChatBody, image_part, text_part, unsupported
+from gateway.fronts.messages.chat_body import (
+    ChatBody,
+    dump_arguments,
+    image_part,
+    text_part,
+    unsupported,
+)
 from gateway.fronts.responses import shapes
-from gateway.fronts.responses.tools import Toolbox, custom_arguments, flat_name
+from gateway.fronts.responses.tools import SEARCH, Toolbox, flat_name
 
 _HANDLED = shapes.READ | {"client_metadata", "prompt_cache_options", "prompt_cache_retention"}
 _STATELESS = "the gateway stores no responses, so send the whole conversation in 'input'"
@@ -57,13 +63,18 @@ def _add_items(chat: ChatBody, toolbox: Toolbox, items: list[Json]) -> None:
                 _add_message(chat, item, f"input[{index}].content")
             case "reasoning":
                 _add_reasoning(chat, item)
-            case "function_call" | "custom_tool_call":
-                is_custom = kind == "custom_tool_call"
-                arguments = custom_arguments(item["input"]) if is_custom else item["arguments"]
-                name = flat_name(item["name"], item.get("namespace"))
-                chat.add_call(item["call_id"], name, arguments)
+            case "function_call":
+                chat.add_call(item["call_id"], flat_name(item), item["arguments"])
+            case "custom_tool_call":
+                arguments = dump_arguments({"input": item["input"]})
+                chat.add_call(item["call_id"], flat_name(item), arguments)
             case "function_call_output" | "custom_tool_call_output":
                 chat.add_result(item["call_id"], _parts(item["output"], f"input[{index}].output"))
+            case "tool_search_call":
+                chat.add_call(item["call_id"], SEARCH, dump_arguments(item["arguments"]))
+            case "tool_search_output":
+                found = ", ".join(toolbox.add(item["tools"])) or "none"
+                chat.add_result(item["call_id"], [text_part(f"Tools now available: {found}.")])
             case "additional_tools":
                 toolbox.add(item["tools"])
             case "web_search_call":
@@ -76,7 +87,10 @@ def _add_items(chat: ChatBody, toolbox: Toolbox, items: list[Json]) -> None:
 
 def _add_message(chat: ChatBody, item: Json, path: str) -> None:
     parts = _parts(item["content"], path)
-    if item["role"] != "assistant":
+    if item["role"] == "developer":
+        # Many templates skip this role without a word, and Codex sends its whole prompt in it.
+        chat.add_instructions(parts)
+    elif item["role"] != "assistant":
         chat.add_message(item["role"], parts)
     elif all(part["type"] == "text" for part in parts):
         chat.add_text("".join(part["text"] for part in parts))
@@ -122,8 +136,6 @@ def _set_output(chat: ChatBody, body: Json) -> None:
     chat.drop_others("reasoning", reasoning, ("effort",))
     if effort := reasoning.get("effort"):
         chat.fields["reasoning_effort"] = effort
-        if effort == "none":
-            chat.set_thinking(False)
     text = body.get("text") or {}
     chat.drop_others("text", text, ("format",))
     if (form := text.get("format")) and form["type"] != "text":

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, NotRequired, Required
 from typing_extensions import TypedDict
 
 from gateway.core.parameters import Json
-from gateway.fronts.messages.chat_body import ByType, Count, Name
+from gateway.fronts.messages.chat_body import ByType, Count, Name, Typed
 from gateway.fronts.validation import Shape
 
 
@@ -30,22 +30,29 @@ class _Grammar(TypedDict):
 
 
 class _Custom(_Described, total=False):
-    format: Annotated[Json, ByType(grammar=_Grammar)] | None
+    format: Annotated[Typed, ByType(grammar=_Grammar)] | None
 
 
 class _Namespace(_Described):
-    tools: list[Annotated[Json, ByType(function=_Function, custom=_Custom)]]
+    tools: list[Annotated[Typed, ByType(function=_Function, custom=_Custom)]]
 
 
-_Tool = Annotated[Json, ByType(function=_Function, custom=_Custom, namespace=_Namespace)]
+class _Search(TypedDict, total=False):
+    description: str | None
+    parameters: Json | None
+
+
+_Tool = Annotated[
+    Typed, ByType(function=_Function, custom=_Custom, namespace=_Namespace, tool_search=_Search)
+]
 
 
 class _AllowedTools(TypedDict):
     mode: NotRequired[Literal["auto", "required"]]
-    tools: list[Annotated[Json, ByType(function=_Named, custom=_Named)]]
+    tools: list[Annotated[Typed, ByType(function=_Named, custom=_Named)]]
 
 
-_ToolChoice = Annotated[Json, ByType(function=_Named, custom=_Named, allowed_tools=_AllowedTools)]
+_ToolChoice = Annotated[Typed, ByType(function=_Named, custom=_Named, allowed_tools=_AllowedTools)]
 
 
 class _Text(TypedDict):
@@ -62,7 +69,7 @@ class _Image(TypedDict, total=False):
 
 
 _Part = Annotated[
-    Json,
+    Typed,
     ByType(input_text=_Text, output_text=_Text, text=_Text, refusal=_Refusal, input_image=_Image),
 ]
 
@@ -96,8 +103,17 @@ class _AdditionalTools(TypedDict):
     tools: list[_Tool]
 
 
+class _SearchCall(TypedDict):
+    call_id: Name
+    arguments: Json
+
+
+class _SearchOutput(_AdditionalTools):
+    call_id: Name
+
+
 _Item = Annotated[
-    Json,
+    Typed,
     ByType(
         "message",
         message=_Message,
@@ -106,6 +122,8 @@ _Item = Annotated[
         custom_tool_call=_CustomCall,
         function_call_output=_Output,
         custom_tool_call_output=_Output,
+        tool_search_call=_SearchCall,
+        tool_search_output=_SearchOutput,
         additional_tools=_AdditionalTools,
     ),
 ]
