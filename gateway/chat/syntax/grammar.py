@@ -1,0 +1,214 @@
+"""Turns a model's formats into the markers that each reader looks for. Built once, at load."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from gateway.chat.syntax.literals import Quote
+from gateway.chat.syntax.markers import END_OF_TEXT, SPACE, Markers, Pattern, exact, loose
+from gateway.chat.syntax.reasoning import Block, Channels, ReasoningFormat
+from gateway.config.tool_format import PLACEHOLDER, ToolFormatConfig
+
+TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
+_FENCE = re.compile(r"```\w*")
+_NEWLINE = exact("\n")
+
+
+def _sides(patterns: Iterable[str], placeholder: str) -> list[tuple[str, str]]:
+    """What stands before and after `placeholder`, less the fences that any format may have."""
+    split = (_FENCE.sub("", pattern).partition(placeholder) for pattern in patterns)
+    return [(before.strip(), after.strip()) for before, _, after in split]
+
+
+def _distinct(texts: Iterable[str]) -> list[str]:
+    return [text for text in dict.fromkeys(texts) if text]
+
+
+def _patterns(texts: Iterable[str]) -> list[Pattern]:
+    return [loose(text) for text in texts]
+
+
+def is_tag(text: str) -> bool:
+    """Whether `text` is markup that ordinary prose would not have."""
+    return text.startswith(("<", "[", "]"))
+
+
+def words(*patterns: str) -> list[str]:
+    """The fixed text of patterns, cut at whitespace and placeholders."""
+    unlisted = (pattern.replace("[{calls}]", " ") for pattern in patterns)
+    return [word for pattern in unlisted for word in PLACEHOLDER.sub(" ", pattern).split()]
+
+
+class Shape:
+    """A format's patterns, cut into the pieces that are read one by one."""
+
+    def __init__(self, config: ToolFormatConfig) -> None:
+        self.config = config
+        self.is_list = "[{calls}]" in config.around_all[0]
+        self.is_object = config.call == ["{object}"]
+        self.is_python = "({arguments})" in config.call[0] and not config.argument
+        around_all = (pattern.replace("[{calls}]", "{calls}") for pattern in config.around_all)
+        around = _sides(around_all, "{calls}") + _sides(config.around_each, "{call}")
+        calls = [] if self.is_object else _sides(config.call, "{arguments}")
+        self.openers = _distinct(before for before, _ in around)
+        self.closers = _distinct(after for _, after in around)
+        self.heads = _distinct(before for before, _ in calls)
+        self.tails = _distinct(after for _, after in calls)
+
+    @property
+    def markers(self) -> list[str]:
+        quote = self.config.quote or ""
+        return words(
+            *self.openers, *self.closers, *self.heads, *self.tails, *self.config.argument, quote
+        )
+
+
+class CallGrammar:
+    """`stops` end the message that calls stand in. `turn_ends` may follow the last call."""
+
+    def __init__(self, shape: Shape, stops: list[Pattern], turn_ends: Sequence[str]) -> None:
+        config = shape.config
+        openers, closers = _patterns(shape.openers), _patterns(shape.closers)
+        ends_of_turn = [exact(text) for text in turn_ends]
+        tagged_heads = _patterns(head for head in shape.heads if is_tag(head))
+        name_first = [head for head in shape.heads if PLACEHOLDER.match(head)]
+
+        self.is_python = shape.is_python
+        # Such a format has nothing better than a bracket to mark its calls with.
+        self.bracket_marks = config.around_all[0] == "[{calls}]" and shape.is_python
+        self.name_keys = {config.name_key, "name"}
+        self.arguments_keys = {config.arguments_key, "arguments", "parameters"}
+        self.quote = Quote(config.quote) if config.quote else None
+
+        self.marked_starts = openers + tagged_heads
+        self.unmarked_starts = _unmarked_starts(shape)
+        self.framing = Markers(
+            stop=stops,
+            opener=openers,
+            closer=closers,
+            turn_end=ends_of_turn,
+            head=_patterns(head for head in shape.heads if head not in name_first),
+            fence=[exact("```json"), exact("```")],
+            punctuation=map(exact, "[],;}"),
+        )
+        self.name_first = Markers(head=_patterns(name_first)) if name_first else None
+        self.tail = Markers(tail=[SPACE + tail for tail in _patterns(shape.tails)])
+        self.boundary = Markers(closer=closers, other=stops + self.marked_starts + ends_of_turn)
+        self.tags = None
+        if config.argument:
+            breaks = stops + self.marked_starts + ends_of_turn
+            self.tags = TagGrammar(config, _patterns(shape.tails) + closers, breaks)
+
+
+def _unmarked_starts(shape: Shape) -> list[Pattern]:
+    """Where a call without its opening marker may begin, in the midst of text."""
+    starts = []
+    for head in ['{ "'] if shape.is_object else shape.heads:
+        if is_tag(head):
+            continue
+        if shape.is_list:
+            starts.append(loose(f"[ {head}"))
+        if PLACEHOLDER.match(head):
+            starts.append(_NEWLINE)
+        else:
+            starts.append(_NEWLINE + loose(head) if head[0].isalnum() else loose(head))
+    return starts
+
+
+class TagGrammar:
+    """`call_ends` close a call. `breaks` show that it is over, although nothing closed it."""
+
+    def __init__(
+        self, config: ToolFormatConfig, call_ends: list[Pattern], breaks: list[Pattern]
+    ) -> None:
+        sides = _sides(config.argument, "{value}")
+        heads = _patterns(_distinct(before for before, _ in sides))
+        ends = _patterns(_distinct(after for _, after in sides))
+        self.nested = config.nested
+        self.padded = "\n{value}\n" in config.argument[0]
+        self.next = Markers(
+            argument=[SPACE + head for head in heads],
+            value_end=[SPACE + end for end in ends if config.nested],
+            call_end=[SPACE + end for end in call_ends],
+            other=[SPACE + other for other in breaks],
+            end_of_text=[SPACE + END_OF_TEXT],
+        )
+        self.value_end = Markers(value_end=[SPACE + end for end in ends])
+        self.within_value = Markers(
+            value_end=_on_a_new_line_or_not(ends) if self.padded else ends,
+            argument=_on_a_new_line_or_not(heads),
+            call_end=_on_a_new_line_or_not(call_ends),
+        )
+
+
+def _on_a_new_line_or_not(patterns: list[Pattern]) -> list[Pattern]:
+    return [_NEWLINE + pattern for pattern in patterns] + patterns
+
+
+class Stretch:
+    """The markers that can interrupt one kind of prose."""
+
+    def __init__(self, **kinds: Iterable[Pattern]) -> None:
+        self.markers = Markers(**kinds)
+        # Finds nothing in a piece of text that can go to the client as it is.
+        self.needs_reading = re.compile(rf"{self.markers.beginning.pattern}|\s\Z").search
+
+
+class Grammar:
+    def __init__(
+        self,
+        reasoning: ReasoningFormat | None,
+        tool_format: ToolFormatConfig | None = None,
+        turn_ends: Sequence[str] = (),
+    ) -> None:
+        self.block = block = reasoning if isinstance(reasoning, Block) else None
+        self.channels = channels = reasoning if isinstance(reasoning, Channels) else None
+        block_ends = [exact(block.end)] if block else []
+        wrappers = [exact(text) for text in block.wrappers] if block else []
+        message_ends = []
+        if channels:
+            message_ends = [exact(t) for t in (*channels.ends, channels.start, channels.channel)]
+            if tool_format and channels.body in tool_format.call[0]:
+                tool_format = ToolFormatConfig()  # Its calls are read with the headers.
+
+        self.calls = None
+        marked: list[Pattern] = []
+        unmarked: list[Pattern] = []
+        markers = list(reasoning.markers if reasoning else ())
+        if tool_format:
+            shape = Shape(tool_format)
+            block_starts = [exact(block.start)] if block else []
+            stops = block_starts + block_ends + wrappers + message_ends
+            self.calls = CallGrammar(shape, stops, turn_ends)
+            marked, unmarked = self.calls.marked_starts, self.calls.unmarked_starts
+            markers += [word for word in shape.markers if len(word) > 2 and _has_markup(word)]
+        tags = (tag for marker in markers for tag in TAG.findall(marker))
+        self.markers = tuple(_distinct([*markers, *tags]))
+
+        self.edge = Markers(start=[exact(block.start)] if block else [], end=block_ends)
+        self.header = _header(channels) if channels else Markers()
+        self.reasoning = Stretch(end=block_ends + message_ends, call=marked if block else [])
+        self.answer = Stretch(end=message_ends, call=marked + unmarked)
+        self.wrapped_answer = Stretch(wrapper=wrappers, call=marked + unmarked)
+        self.after_draft = Markers(
+            rewritten=[end + SPACE + start for end in block_ends for start in marked],
+            done=[*block_ends, *wrappers, END_OF_TEXT],
+        )
+
+
+def _has_markup(word: str) -> bool:
+    return any(bracket in word for bracket in "<>[]")
+
+
+def _header(channels: Channels) -> Markers:
+    return Markers(
+        body=[exact(channels.body)],
+        channel=[loose(channels.channel + " {name}")],
+        recipient=[loose("to={name}")],
+        end=map(exact, channels.ends),
+        other=[
+            loose(channels.start + " assistant"),
+            loose(channels.constraint + " {name}"),
+            *map(exact, (channels.start, channels.channel, channels.constraint)),
+        ],
+        content_type=[exact("json"), exact("code")],
+    )

@@ -1,0 +1,163 @@
+"""What a request's tools mean for its prompt, its decoding and the reading of its answer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gateway.chat.syntax.grammar import Grammar
+from gateway.chat.syntax.guided import arguments_schema, calls_schema
+from gateway.chat.syntax.output import Tools
+from gateway.chat.syntax.parser import Parser
+from gateway.chat.syntax.prompting import History, describe_tools
+from gateway.chat.syntax.reasoning import REASONING_FORMATS
+from gateway.config.tool_format import ToolFormatConfig
+from gateway.core.errors import InvalidRequest
+from gateway.core.events import Stage
+from gateway.core.parameters import Json
+
+_NO_TOOLS = Tools({})
+_CONSTRAINTS = (
+    "structured_outputs",
+    "guided_json",
+    "guided_regex",
+    "guided_choice",
+    "guided_grammar",
+)
+
+
+@dataclass(slots=True)
+class Plan:
+    fields: Json  # What to render.
+    _grammar: Grammar
+    _tools: Tools = _NO_TOOLS
+    json_schema: Json | None = None  # What guided decoding must hold the output to.
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """What the parser must get to see. A special token may be all of one, or part of one."""
+        return self._grammar.markers
+
+    @property
+    def keep_special_tokens(self) -> bool:
+        return bool(self._grammar.markers)
+
+    def prompt_suffix(self, prompt: str) -> str:
+        """Constrained output cannot leave its reasoning or write a header, so the prompt must."""
+        reasoning = self._grammar.block or self._grammar.channels
+        if reasoning is None or not self._is_constrained():
+            return ""
+        return reasoning.skip_to_answer(prompt, self._prefill())
+
+    def parser(self, prompt: str, choice: int) -> Stage | None:
+        """`prompt` is the final text, with its suffix."""
+        grammar = self._grammar
+        if not (grammar.calls or grammar.block or grammar.channels):
+            return None
+        return Parser(grammar, self._tools, choice, prompt, self._prefill())
+
+    def _is_constrained(self) -> bool:
+        response_format = self.fields.get("response_format") or {}
+        return (
+            self.json_schema is not None
+            or response_format.get("type", "text") != "text"
+            or any(map(self.fields.get, _CONSTRAINTS))
+        )
+
+    def _prefill(self) -> str:
+        """The start of the assistant's turn, if the client wrote it."""
+        if not self.fields.get("continue_final_message"):
+            return ""
+        content = self.fields["messages"][-1].get("content") or ""
+        if isinstance(content, str):
+            return content
+        return "\n".join(part.get("text") or "" for part in content)
+
+
+class Syntax:
+    """How one model is told of tools, and how it writes calls and reasoning."""
+
+    def __init__(
+        self,
+        *,
+        reasoning_format: str | None,
+        call_format: tuple[str, ToolFormatConfig] | None,
+        prints_tools: bool,
+        describes_tools: bool = False,
+        needs_tools: bool = False,
+        history: History | None = None,
+        turn_ends: Sequence[str] = (),
+    ) -> None:
+        """`prints_tools` and `needs_tools` are said of the template, `describes_tools` of us."""
+        # Calls that we cannot read are no obstacle to those that guided decoding forces.
+        name, self._config = call_format or (None, ToolFormatConfig())
+        self._offers_tools = prints_tools or describes_tools
+        self.tool_format = name if self._offers_tools else None
+        self.reasoning_format = reasoning_format
+        self._describes_tools = describes_tools
+        self._needs_tools = needs_tools
+        self._history = history
+        reasoning = REASONING_FORMATS[reasoning_format] if reasoning_format else None
+        self._without_tools = Grammar(reasoning)
+        self._with_tools = Grammar(reasoning, self._config, turn_ends)
+
+    def plan(self, fields: Json) -> Plan:
+        choice = fields.get("tool_choice") or "auto"
+        if not fields.get("tools"):
+            if choice not in ("auto", "none"):
+                raise InvalidRequest(
+                    "tool_choice asks for a call, but the request has no tools.",
+                    param="tool_choice",
+                )
+            return Plan(self._with_history(fields), self._without_tools)
+        if choice == "none":
+            # A model that sees tools calls them, and the client would get the markup as text.
+            return Plan(self._hiding_tools(self._with_history(fields)), self._without_tools)
+
+        tools = self._tools(fields, choice)
+        schema = None
+        if tools.named:
+            schema = arguments_schema(tools.parameters[tools.named])
+        elif choice == "required":
+            schema = calls_schema(tools.parameters, tools.parallel)
+        elif self.tool_format is None:
+            raise InvalidRequest(
+                "This model's chat template writes tool calls in a format that the gateway does "
+                "not know. Name or describe it in the model's `tool_format`, or set "
+                "`tool_format: prompt`.",
+                param="tools",
+            )
+        rendered = self._with_history(fields)
+        if self._describes_tools:
+            messages = describe_tools(rendered["messages"], fields["tools"], self._config)
+            rendered = self._hiding_tools({**rendered, "messages": messages})
+        return Plan(rendered, self._with_tools, tools, schema)
+
+    def _tools(self, fields: Json, choice: str | Json) -> Tools:
+        if not self._offers_tools:
+            raise InvalidRequest(
+                "This model's chat template ignores tools, so the model would never see them. "
+                "Set `tool_format: prompt` for it to have them described in the system prompt.",
+                param="tools",
+            )
+        functions = (tool["function"] for tool in fields["tools"])
+        parameters = {function["name"]: function.get("parameters") for function in functions}
+        named = None if isinstance(choice, str) else choice["function"]["name"]
+        if named is not None and named not in parameters:
+            raise InvalidRequest(
+                f"tool_choice names {named!r}, which is not one of the request's tools.",
+                param="tool_choice",
+            )
+        earlier_calls = 0
+        if self._config.call_id == "indexed":
+            earlier_calls = sum(len(each.get("tool_calls") or ()) for each in fields["messages"])
+        parallel = fields.get("parallel_tool_calls") is not False
+        return Tools(parameters, named, parallel, self._config.call_id, earlier_calls)
+
+    def _with_history(self, fields: Json) -> Json:
+        if self._history is None:
+            return fields
+        return {**fields, "messages": self._history.rewrite(fields["messages"])}
+
+    def _hiding_tools(self, fields: Json) -> Json:
+        if self._needs_tools:
+            return fields
+        return {name: value for name, value in fields.items() if name != "tools"}

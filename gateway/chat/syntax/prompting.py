@@ -1,0 +1,143 @@
+"""Writes into the messages what a template has no place for: tools, calls and their results."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gateway.config.tool_format import PLACEHOLDER, ToolFormatConfig
+from gateway.core.parameters import Json
+
+_INSTRUCTIONS = """\
+# Tools
+
+You can call these tools. Each is described by a JSON Schema:
+
+{tools}
+
+To call a tool, write exactly this, with its name and its arguments:
+
+{example}
+
+Then stop, and the result will be sent to you. If you need no tool, answer as usual."""
+
+
+def write_calls(config: ToolFormatConfig, calls: Sequence[tuple[str, Json]]) -> str:
+    """Calls, each a name with its arguments, as a model of this format writes them."""
+    written = [
+        _fill(config.around_each[0], call=_write_call(config, name, arguments, index))
+        for index, (name, arguments) in enumerate(calls)
+    ]
+    separator = ", " if "[{calls}]" in config.around_all[0] else "\n"
+    return _fill(config.around_all[0], calls=separator.join(written))
+
+
+def _write_call(config: ToolFormatConfig, name: str, arguments: Json, index: int) -> str:
+    pattern = config.call[0]
+    if pattern == "{object}":
+        return _json({config.name_key: name, config.arguments_key: arguments})
+    if config.argument:
+        text = "".join(_write_argument(config, key, value) for key, value in arguments.items())
+    elif "({arguments})" in pattern:
+        text = ", ".join(f"{key}={value!r}" for key, value in arguments.items())
+    else:
+        text = _json(arguments)
+    return _fill(pattern, name=name, id=str(index), arguments=text)
+
+
+def _write_argument(config: ToolFormatConfig, key: str, value: object) -> str:
+    if config.nested and isinstance(value, dict):
+        text = "".join(_write_argument(config, *member) for member in value.items())
+    elif config.nested and isinstance(value, list):
+        text = "".join(_write_argument(config, "item", item) for item in value)
+    else:
+        text = value if isinstance(value, str) else _json(value)
+    kinds = {str: "string", bool: "boolean", dict: "object", list: "array", type(None): "null"}
+    kind = kinds.get(type(value), "number")
+    return _fill(
+        config.argument[0], key=key, value=text, type=kind, is_string=_json(kind == "string")
+    )
+
+
+def _fill(pattern: str, **values: str) -> str:
+    return PLACEHOLDER.sub(lambda placeholder: values[placeholder[1]], pattern)
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def describe_tools(messages: list[Json], tools: list[Json], config: ToolFormatConfig) -> list[Json]:
+    instructions = _INSTRUCTIONS.format(
+        tools="\n".join(_json(tool["function"]) for tool in tools),
+        example=write_calls(config, [("tool_name", {"argument_name": "value"})]),
+    )
+    first = messages[0]
+    if first["role"] in ("system", "developer"):
+        return [{**first, "content": _joined(first.get("content"), instructions)}, *messages[1:]]
+    return [{"role": "system", "content": instructions}, *messages]
+
+
+@dataclass(frozen=True, slots=True)
+class History:
+    """How to show earlier calls and results to a template that would drop or refuse them."""
+
+    call_format: ToolFormatConfig | None  # None where the template writes calls itself.
+    result_role: str
+
+    def rewrite(self, messages: list[Json]) -> list[Json]:
+        rewritten: list[Json] = []
+        after_result = False
+        for original in messages:
+            message = original
+            is_result = message["role"] == "tool"
+            if is_result:
+                message = self._result(message)
+            elif self.call_format and message.get("tool_calls"):
+                message = _with_calls_as_text(message, self.call_format)
+            if after_result and message["role"] == self.result_role == "user":
+                # Many templates insist that the user and the assistant take turns.
+                content = _joined(rewritten[-1]["content"], message.get("content"))
+                rewritten[-1] = {"role": "user", "content": content}
+            else:
+                rewritten.append(message)
+            after_result = is_result
+        return rewritten
+
+    def _result(self, message: Json) -> Json:
+        if self.result_role != "user":
+            return {**message, "role": self.result_role}
+        opened = _joined("<tool_response>", message.get("content"), "\n")
+        return {"role": "user", "content": _joined(opened, "</tool_response>", "\n")}
+
+
+def _with_calls_as_text(message: Json, config: ToolFormatConfig) -> Json:
+    functions = (call["function"] for call in message["tool_calls"])
+    text = write_calls(
+        config, [(each["name"], _object(each.get("arguments"))) for each in functions]
+    )
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return {**rest, "content": _joined(message.get("content"), text, "\n")}
+
+
+def _object(arguments: object) -> Json:
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments)
+        except (ValueError, RecursionError):
+            return {}
+    return arguments if isinstance(arguments, dict) else {}
+
+
+Content = str | list[Json] | None
+
+
+def _joined(first: Content, second: Content, separator: str = "\n\n") -> Content:
+    if not first or not second:
+        return first or second
+    if isinstance(first, str) and isinstance(second, str):
+        return first + separator + second
+    return _parts(first) + _parts(second)
+
+
+def _parts(content: str | list[Json]) -> list[Json]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content

@@ -1,0 +1,160 @@
+"""Reads arguments that each have their own tags, and writes them as one JSON object."""
+
+from gateway.chat.syntax.grammar import TagGrammar
+from gateway.chat.syntax.literals import Literals, escape
+from gateway.chat.syntax.markers import SPACE, Found, Markers, exact
+from gateway.chat.syntax.output import CallSink
+from gateway.chat.syntax.scanner import Reading, Scanner, Write
+from gateway.chat.syntax.schema import ANY_TYPE, CONTAINERS, STRING, Schema, typed
+
+_DEEPEST_NESTING = 64
+_CONSTANTS = ("true", "false", "null", "True", "False", "None")
+_LITERAL_START = Markers(
+    container=[SPACE + exact(bracket) for bracket in "{["],
+    scalar=[SPACE + exact(start) for start in (*_CONSTANTS, *"-0123456789")],
+)
+
+
+class TaggedCall:
+    """One call, from just after its name."""
+
+    __slots__ = ("_grammar", "_keys", "_literals", "_scanner", "_schema", "_sink")
+
+    def __init__(
+        self,
+        scanner: Scanner,
+        literals: Literals,
+        grammar: TagGrammar,
+        schema: Schema,
+        sink: CallSink,
+    ) -> None:
+        self._scanner = scanner
+        self._literals = literals
+        self._grammar = grammar
+        self._schema = schema
+        self._sink = sink
+        self._keys: set[str] = set()
+
+    def read(self, name: str, known: bool) -> Reading[bool]:
+        """Returns whether there was a call."""
+        following = yield from self._scanner.peek(self._grammar.next)
+        if following is None:
+            return False
+        if following.kind not in ("argument", "call_end") and not (
+            known and self._is_whole(following)
+        ):
+            return False
+        self._sink.start(name)
+        self._sink.write("{")
+        following = yield from self._members(self._schema, self._keys, depth=0)
+        if following and self._is_whole(following):
+            self._sink.write("}")
+            self._sink.complete()
+        return True
+
+    def _is_whole(self, following: Found) -> bool:
+        if following.kind == "call_end":
+            return True
+        # The closing tag is missing. Either the model forgot it, or more arguments were to come.
+        if following.kind == "end_of_text" and self._scanner.cut_short:
+            return False
+        return self._schema.is_satisfied_by(self._keys)
+
+    def _members(self, schema: Schema, keys: set[str] | None, depth: int) -> Reading[Found | None]:
+        """Read an object's members, or without `keys` a list's. Returns what follows them."""
+        scanner, write = self._scanner, self._sink.write
+        separator = ""
+        while (found := (yield from scanner.peek(self._grammar.next))) and found.kind == "argument":
+            scanner.skip(len(found.text))
+            write(separator)
+            separator = ", "
+            if keys is None:
+                member = schema.item()
+            else:
+                key = found.fields["key"].strip()
+                keys.add(key)
+                write(f'"{escape(key)}": ')
+                member = schema.member(key)
+            if not (yield from self._value(member, _stated_types(found) or member.types, depth)):
+                return None
+        return found
+
+    def _value(self, schema: Schema, types: frozenset[str], depth: int) -> Reading[bool]:
+        scanner, grammar = self._scanner, self._grammar
+        if grammar.nested and depth < _DEEPEST_NESTING:
+            first = yield from scanner.peek(grammar.next)
+            if first and first.kind == "argument":
+                is_list = "array" in types and first.fields["key"] == "item"
+                return (yield from self._nested(schema, is_list, depth + 1))
+        if grammar.padded and (yield from scanner.ahead()) == "\n":
+            scanner.skip(1)
+        start = None if types == STRING else (yield from scanner.peek(_LITERAL_START))
+        if "string" in types:
+            return (yield from self._of_any_type(types) if start else self._string())
+        if start and start.kind == "container" and types & CONTAINERS:
+            return (yield from self._container())
+        return (yield from self._of_any_type(types))
+
+    def _nested(self, schema: Schema, is_list: bool, depth: int) -> Reading[bool]:
+        self._sink.write("[" if is_list else "{")
+        following = yield from self._members(schema, None if is_list else set(), depth)
+        if following is None or following.kind != "value_end":
+            return False
+        self._scanner.skip(len(following.text))
+        self._sink.write("]" if is_list else "}")
+        return True
+
+    def _string(self) -> Reading[bool]:
+        write = self._sink.write
+        write('"')
+        whole = yield from self._bare_text(lambda text: write(escape(text)))
+        if whole:
+            write('"')
+        return whole
+
+    def _container(self) -> Reading[bool]:
+        yield from self._scanner.spaces()
+        if not (yield from self._literals.read(self._sink.write)):
+            return False
+        yield from self._scanner.take(self._grammar.value_end)
+        return True
+
+    def _of_any_type(self, types: frozenset[str]) -> Reading[bool]:
+        """Only all of the text tells which type it has."""
+        pieces: list[str] = []
+        whole = yield from self._bare_text(pieces.append)
+        text = "".join(pieces)
+        self._sink.write(typed(text, types) if whole else f'"{escape(text)}')
+        return whole
+
+    def _bare_text(self, write: Write) -> Reading[bool]:
+        scanner = self._scanner
+        while found := (yield from scanner.until(self._grammar.within_value, write)):
+            if (yield from self._ends_value(found)):
+                if found.kind == "value_end":
+                    scanner.skip(len(found.text))
+                return True
+            write(scanner.skip(len(found.text)))
+        return False
+
+    def _ends_value(self, found: Found) -> Reading[bool]:
+        """Nothing is escaped in a value, so a tag counts only where the call can go on from it."""
+        if found.kind == "argument":
+            key = found.fields["key"]
+            return self._schema.declares(key) and key not in self._keys
+        following = yield from self._scanner.peek(self._grammar.next, beyond=len(found.text))
+        if following is None:
+            return False
+        return (
+            found.kind == "value_end"
+            or following.kind != "end_of_text"
+            or not self._scanner.cut_short
+        )
+
+
+def _stated_types(head: Found) -> frozenset[str] | None:
+    """Some formats say of each value whether it is a string."""
+    stated = head.fields.get("type") or head.fields.get("is_string")
+    if stated is None:
+        return None
+    return STRING if stated in ("string", "true") else ANY_TYPE - STRING
