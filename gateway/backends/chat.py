@@ -8,6 +8,7 @@ import orjson
 from gateway.backends.documents import string
 from gateway.backends.openai import OpenAIBackend, OpenAIDecoder
 from gateway.core.backend import Job, Upstream
+from gateway.core.capabilities import Capabilities
 from gateway.core.events import Arguments, CallStart, Event, Reasoning, Text
 from gateway.core.parameters import Json
 
@@ -17,6 +18,10 @@ _MESSAGE = frozenset({"role", "content", "reasoning", "reasoning_content", "tool
 class ChatBackend(OpenAIBackend):
     api = "chat"
     kind: Literal["chat", "completion"] = "chat"
+
+    def __init__(self, capabilities: Capabilities) -> None:
+        super().__init__(capabilities)
+        self.handles = self.handles & {"n", "truncate_prompt_tokens"}
 
     def encode(self, job: Job) -> Upstream:
         return Upstream(

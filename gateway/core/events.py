@@ -86,7 +86,8 @@ class Extra:
     fields: Json
 
 
-Event = Text | Reasoning | CallStart | Arguments | Logprobs | Finish | Usage | Extra
+ChoiceEvent = Text | Reasoning | CallStart | Arguments | Logprobs | Finish | Extra
+Event = ChoiceEvent | Usage
 
 # None while the reader keeps up; else a future that is done when it has caught up or left.
 Backlog = asyncio.Future[None] | None

@@ -37,3 +37,11 @@ class Record:
     error: GatewayError | None = None  # Also one that came after status 200.
     finish_reason: str = ""
     usage: Usage | None = None
+
+    def note_dropped(self, names: tuple[str, ...]) -> None:
+        self.dropped += tuple(name for name in names if name not in self.dropped)
+
+    def upstream_headers(self) -> tuple[tuple[str, str], ...]:
+        if self.traceparent:
+            return ("x-request-id", self.id), ("traceparent", self.traceparent)
+        return (("x-request-id", self.id),)

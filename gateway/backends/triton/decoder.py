@@ -1,7 +1,6 @@
 """Reads the answers of all three dialects."""
 
 import codecs
-import os.path
 import re
 from typing import Any
 
@@ -27,7 +26,9 @@ _UNDERSTOOD = _BARE | {
     *("id", "sequence_id", "sequence_start", "sequence_end", "finish_reason", "stop_reason"),
     *("num_input_tokens", "num_output_tokens", "logprobs"),
 }
-_CONTROL_TOKEN = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{3,20}\]")
+_TURN_MARKER = re.compile(r"<[|｜][^<>\s]{1,40}>|<s>|<start_of_turn>|\[INST\]")
+# What decoding may drop from an echo.
+_SPECIAL_TOKEN = re.compile(r"<[^<>\s]{1,40}>")
 _BROKEN = "\ufffd"
 
 
@@ -113,7 +114,8 @@ class TritonDecoder:
         start = len(self._sent)
         if not settled.startswith(self._sent):
             self._note_damage()
-            start = len(os.path.commonprefix([settled, self._sent]))
+            pairs = enumerate(zip(settled, self._sent, strict=False))
+            start = next((at for at, (new, old) in pairs if new != old), len(settled))
         self._sent = settled
         return settled[start:]
 
@@ -128,14 +130,14 @@ class TritonDecoder:
         if len(text) * 8 < len(prompt):
             return
         # A model may well repeat a plain prompt, but not one with turn markers.
-        if self._echo_is_off and not _CONTROL_TOKEN.search(prompt):
+        if self._echo_is_off and not _TURN_MARKER.search(prompt):
             return
-        if (essence := _essence(prompt)) and _essence(text).startswith(essence):
-            if not self._echo_is_off or _CONTROL_TOKEN.search(text) or len(essence) > 20:
-                raise ReplicaError(
-                    "The Triton model repeats the prompt before its answer. Set "
-                    "`exclude_input_in_output` to true in its configuration."
-                )
+        essence = _essence(prompt)
+        if essence and _essence(text).startswith(essence):
+            raise ReplicaError(
+                "The Triton model repeats the prompt before its answer. Set "
+                "`exclude_input_in_output` to true in its configuration."
+            )
 
     def _read_reports(self, outputs: Json, texts: list[Event]) -> list[Event]:
         if "error" in outputs:
@@ -178,4 +180,4 @@ def _scalar(output: Any) -> Any:
 
 
 def _essence(text: str) -> str:
-    return "".join(_CONTROL_TOKEN.sub("", text).split())
+    return "".join(_SPECIAL_TOKEN.sub("", text).split())

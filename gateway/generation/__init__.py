@@ -1,0 +1,1 @@
+"""Turns a request into an answer: translation, attempts, retries, fan-out and resuming."""

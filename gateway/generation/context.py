@@ -1,0 +1,129 @@
+"""Makes a job fit the model's context: truncation, early refusal, and the token limit.
+
+Tokenising is dear, so tokens are counted only when the size in bytes leaves the matter open.
+"""
+
+from collections.abc import Callable
+
+from gateway.backends.screening import refusal
+from gateway.chat.prompting import ChatPrompt
+from gateway.chat.tokenizer import Tokenizer
+from gateway.core.errors import ContextOverflow, InvalidRequest
+from gateway.core.parameters import Prompt
+from gateway.core.requests import TextRequest
+from gateway.generation.model import Model
+from gateway.generation.route import Route
+
+_BYTES_A_TOKEN = 3  # A cautious guess, for when there is no tokenizer.
+
+
+def fit_context(
+    model: Model, request: TextRequest, route: Route, render: Callable[[], ChatPrompt]
+) -> None:
+    job, backend = route.job, route.backend
+    context = model.context_length((backend.capabilities,))
+    relayed = request.api == backend.api != "triton"
+    truncates = job.fields.get("truncate_prompt_tokens") is not None
+    if truncates and "truncate_prompt_tokens" not in backend.handles:
+        _truncate(model.tokenizer, request, route, context)
+    elif context and model.tokenizer and _may_overflow(request, route, context, relayed):
+        route.prompt_tokens = _longest_prompt(model.tokenizer, request, route, render)
+        if truncates and route.prompt_tokens is not None:
+            route.prompt_tokens = min(route.prompt_tokens, _kept_tokens(request, context))
+    if context and route.prompt_tokens is not None and route.prompt_tokens >= context:
+        raise ContextOverflow(
+            f"This model's maximum context length is {context} tokens, and the prompt has "
+            f"{route.prompt_tokens} tokens, which leaves no room for an answer.",
+            param="messages" if request.kind == "chat" else "prompt",
+        )
+    if not relayed and (limit := _limit(model, request, route, context)) is not None:
+        if job.fields is request.fields:
+            job.fields = dict(job.fields)
+        job.fields.pop("max_completion_tokens", None)
+        job.fields["max_tokens"] = limit
+
+
+def count_prompt(tokenizer: Tokenizer, prompt: Prompt | ChatPrompt) -> int:
+    if isinstance(prompt, ChatPrompt):
+        return tokenizer.count(prompt.text, add_special_tokens=not prompt.templating.bos)
+    return tokenizer.count(prompt, add_special_tokens=True) if isinstance(prompt, str) else len(prompt)
+
+
+def _may_overflow(request: TextRequest, route: Route, context: int, relayed: bool) -> bool:
+    if route.chat:
+        text = route.chat.text
+        most_tokens = len(text) * (1 if text.isascii() else 4) + 1
+    elif route.backend.kind == request.kind == "chat":
+        # The replica has the last word on its own chat route: only gross cases are worth a count.
+        most_tokens = request.size // 2
+    else:
+        most_tokens = request.size
+    if relayed:
+        return most_tokens >= context
+    if request.max_tokens is None:
+        return route.backend.kind == "completion" or most_tokens >= context
+    return most_tokens + request.max_tokens > context
+
+
+def _longest_prompt(
+    tokenizer: Tokenizer, request: TextRequest, route: Route, render: Callable[[], ChatPrompt]
+) -> int | None:
+    if request.kind == "completion":
+        return max((count_prompt(tokenizer, prompt) for prompt in request.prompts), default=None)
+    try:
+        return count_prompt(tokenizer, route.chat or render())
+    except InvalidRequest:
+        return None  # A chat route may take what our copy of the template does not.
+
+
+def _limit(model: Model, request: TextRequest, route: Route, context: int | None) -> int | None:
+    """Completions routes stop after 16 tokens by default, and some refuse too high a limit."""
+    asked, counted = request.max_tokens, route.prompt_tokens
+    if asked is None and route.backend.kind == "chat":
+        return None
+    if context is None:
+        return model.config.default_max_tokens if asked is None else asked
+    if counted is not None:
+        return context - counted if asked is None else min(asked, context - counted)
+    if asked is not None and asked < context:
+        return asked
+    size = len(route.chat.text.encode()) if route.chat else request.size
+    guessed_room = max(context - size // _BYTES_A_TOKEN, context // 8, 1)
+    return min(model.config.default_max_tokens if asked is None else asked, guessed_room)
+
+
+def _kept_tokens(request: TextRequest, context: int | None) -> int:
+    kept: int = request.fields["truncate_prompt_tokens"]
+    if kept > 0:
+        return kept
+    if kept == 0 or context is None:
+        raise refusal("truncate_prompt_tokens", "it must be positive, or -1 with a known context")
+    return max(context - (request.max_tokens or 1), 1)
+
+
+def _truncate(
+    tokenizer: Tokenizer | None, request: TextRequest, route: Route, context: int | None
+) -> None:
+    """Keep the last tokens, as vLLM does."""
+    job = route.job
+    if tokenizer is None or request.kind == route.backend.kind == "chat":
+        raise refusal("truncate_prompt_tokens", "it needs a `tokenizer` and a raw prompt")
+    kept = _kept_tokens(request, context)
+    adds_bos = not (job.templating and job.templating.bos)
+    prompts: list[Prompt] = []
+    route.prompt_tokens = 0
+    for prompt in [route.chat.text] if route.chat else request.prompts:
+        ids = tokenizer.encode(prompt, adds_bos) if isinstance(prompt, str) else prompt
+        route.prompt_tokens = max(route.prompt_tokens, min(len(ids), kept))
+        if len(ids) <= kept:
+            prompts.append(prompt)
+        elif "token_ids" in route.backend.handles:
+            prompts.append(ids[-kept:])
+        else:
+            # The replica tokenises the text again, and may add a BOS to it.
+            room = max(kept - tokenizer.count("", add_special_tokens=True), 1)
+            prompts.append(tokenizer.decode(ids[-room:]))
+    if len({type(prompt) for prompt in prompts}) > 1:
+        prompts = [tokenizer.encode(p, adds_bos) if isinstance(p, str) else p for p in prompts]
+    job.fields = {n: value for n, value in job.fields.items() if n != "truncate_prompt_tokens"}
+    job.fields["prompt"] = prompts[0] if len(prompts) == 1 else prompts

@@ -1,0 +1,70 @@
+"""Runs a piece of work on one replica after another, until one does it."""
+
+import time
+from typing import Protocol
+
+from gateway.core.errors import InvalidRequest, Outcome, ReplicaError, Unavailable
+from gateway.core.record import Record
+from gateway.routing.pool import Lease, Pool, Replica
+
+# A request that breaks replicas must not get to break them all.
+_MOST_FAILURES = 3
+
+
+class Work(Protocol):
+    tried: list[Replica]
+    # Why a replica could not take it. The client hears this if none of them can.
+    refusal: InvalidRequest | None
+
+    def accepts(self, replica: Replica) -> bool: ...
+
+    def affinity(self) -> bytes: ...
+
+    async def run(self, lease: Lease) -> None: ...
+
+    async def recover(self, error: ReplicaError) -> bool:
+        """Get ready for another attempt, or say that there can be none."""
+
+
+async def run_with_failover(pool: Pool, work: Work, record: Record) -> None:
+    failures = 0
+    while True:
+        lease = pool.try_acquire(work) or await _wait_for_lease(pool, work, record)
+        record.backend = lease.replica.name
+        try:
+            await work.run(lease)
+        except ReplicaError as error:
+            lease.release(error.outcome, error.message)
+            work.tried.append(lease.replica)
+            failures += error.outcome in (Outcome.FAILED, Outcome.TIMED_OUT)
+            if not await work.recover(error):
+                raise
+            # Recovering from a stream that made progress forgets the earlier failures.
+            failures = min(failures, len(work.tried))
+            if failures >= _MOST_FAILURES or not pool.has_other(work):
+                raise
+            if not pool.may_retry(error.outcome, lease):
+                raise
+            record.retries += 1
+        else:
+            lease.release(Outcome.ANSWERED)
+            return
+        finally:
+            lease.release(Outcome.NEUTRAL)
+
+
+async def _wait_for_lease(pool: Pool, work: Work, record: Record) -> Lease:
+    began = time.monotonic()
+    record.waiting = True
+    try:
+        return await pool.acquire(work)
+    except Unavailable as error:
+        if work.refusal is None or work.tried:
+            raise
+        if all(replica.capabilities or not replica.config.weight for replica in pool.replicas):
+            raise work.refusal from None
+        # One that has never been reached might have taken it.
+        raise Unavailable(f"{work.refusal.message} {error.message}") from None
+    finally:
+        record.waiting = False
+        record.queued += time.monotonic() - began

@@ -1,0 +1,141 @@
+"""One model's answer to one request: fanned out where need be, and resumed where it breaks."""
+
+import asyncio
+from collections.abc import Coroutine
+
+from gateway.core.errors import ReplicaError, Unavailable
+from gateway.core.events import Backlog, Event, Sink
+from gateway.core.record import Record
+from gateway.core.requests import TextRequest
+from gateway.generation.choice import Choice
+from gateway.generation.failover import run_with_failover
+from gateway.generation.model import Model
+from gateway.generation.part import Part
+from gateway.generation.translation import Translation
+from gateway.generation.usage import Tally
+
+
+class Generation:
+    __slots__ = (
+        "_held",
+        "_model",
+        "_prompts",
+        "_record",
+        "_request",
+        "_singles",
+        "_sink",
+        "_tally",
+        "_whole",
+        "has_written",
+    )
+
+    def __init__(
+        self, model: Model, request: TextRequest, adapter: str | None, record: Record, sink: Sink
+    ) -> None:
+        self._model = model
+        self._request = request
+        self._record = record
+        self._sink = sink
+        self._whole = Translation(model, request, adapter)
+        self._singles: dict[int, Translation] = {}
+        self._prompts = _count_prompts(request)
+        self._tally = Tally()
+        self._held: list[Event] = []
+        self.has_written = False
+
+    async def run(self) -> None:
+        parts = await self.plan()
+        if len(parts) == 1:
+            await self._run(parts[0])
+        else:
+            await _all_or_first_error([self._run(part) for part in parts])
+        if usage := await self._tally.total(self._whole, self._prompts):
+            self._held.append(usage)
+        self.has_written = True
+        if self._held:
+            self._sink.write(self._held)
+
+    async def plan(self) -> list[Part]:
+        """One part, unless a replica lacks `n` or prompt lists."""
+        n = self._request.n
+        choices = [Choice(index) for index in range(n * self._prompts)]
+        if len(choices) == 1 or self._every_replica_takes_it_whole():
+            await self._whole.prepare()
+            return [self._part(self._whole, choices)]
+        return [await self._part_for(choice) for choice in choices]
+
+    def write(self, events: list[Event]) -> Backlog:
+        """An unstreamed answer is held to the end, so that a fallback can still replace it."""
+        if not self._request.stream:
+            self._held += events
+            return None
+        self.has_written = True
+        return self._sink.write(events)
+
+    async def _run(self, part: Part) -> None:
+        failure = None
+        try:
+            await run_with_failover(self._model.pool, part, self._record)
+        except ReplicaError as error:
+            shared = len(part.choices) > 1 and part.committed
+            if not shared or not await part.prepare_to_resume(error):
+                raise
+            failure = error
+        if len(part.choices) > 1 and (rest := [c for c in part.choices if not c.finished]):
+            await self._finish_one_by_one(rest, part, failure)
+
+    async def _finish_one_by_one(
+        self, choices: list[Choice], shared: Part, failure: ReplicaError | None
+    ) -> None:
+        """For choices that a replica left out, or was in the middle of when it failed."""
+        if self._request.fields.get("prompt_embeds"):
+            raise ReplicaError("The replica did not answer every prompt.")
+        parts = [await self._part_for(choice) for choice in choices]
+        for part in parts:
+            part.tried = list(shared.tried) if failure else []
+        try:
+            await _all_or_first_error([self._run(part) for part in parts])
+        except Unavailable as error:
+            raise failure or error from None
+
+    def _every_replica_takes_it_whole(self) -> bool:
+        needed = {"n"} if self._request.n > 1 else set()
+        if self._prompts > 1:
+            needed.add("prompts")
+        backends = self._whole.backends()
+        return bool(self._request.fields.get("prompt_embeds")) or (
+            bool(backends) and all(needed <= backend.handles for backend in backends)
+        )
+
+    async def _part_for(self, choice: Choice) -> Part:
+        request, number = self._request, choice.index // self._request.n
+        translation = self._whole if self._prompts == 1 else self._singles.get(number)
+        if translation is None:
+            single = request.with_fields(request.fields | {"prompt": request.prompts[number]})
+            single.continuous_usage = False
+            translation = Translation(self._model, single, self._whole.adapter)
+            self._singles[number] = translation
+        await translation.prepare()
+        return self._part(translation, [choice])
+
+    def _part(self, translation: Translation, choices: list[Choice]) -> Part:
+        return Part(translation, choices, self._tally, self._record, self)
+
+
+def _count_prompts(request: TextRequest) -> int:
+    if request.kind == "chat":
+        return 1
+    embeds = request.fields.get("prompt_embeds") or []
+    if not embeds:
+        return len(request.prompts)
+    texts = request.prompts if request.fields.get("prompt") else []
+    return len(texts) + (1 if isinstance(embeds, str) else len(embeds))
+
+
+async def _all_or_first_error(works: list[Coroutine[None, None, None]]) -> None:
+    try:
+        async with asyncio.TaskGroup() as group:
+            for work in works:
+                group.create_task(work)
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None

@@ -1,0 +1,209 @@
+"""One configured model: its replicas, its files, and the backend to use for each replica."""
+
+import asyncio
+import logging
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+
+from gateway.backends import BACKENDS
+from gateway.backends.probing import ReplicaProber
+from gateway.cache import Cache
+from gateway.chat.files import ModelFiles, ModelFilesError, load_model_files
+from gateway.chat.prompting import Prompter
+from gateway.chat.tokenizer import Tokenizer
+from gateway.config.models import ModelConfig
+from gateway.config.schema import Limits
+from gateway.core.backend import Backend
+from gateway.core.capabilities import Capabilities, ServedTemplate
+from gateway.core.errors import Unavailable
+from gateway.core.http import Transport
+from gateway.core.parameters import Json
+from gateway.routing.pool import Pool, Replica
+
+logger = logging.getLogger(__name__)
+
+_FIRST_RETRY, _LONGEST_RETRY = 1.0, 30.0
+
+
+class Model:
+    def __init__(
+        self,
+        name: str,
+        config: ModelConfig,
+        limits: Limits,
+        transport: Transport,
+        cache: Cache,
+        previous: "Model | None" = None,
+    ) -> None:
+        self.name = name
+        self.config = config
+        self.limits = limits
+        self.transport = transport
+        prober = partial(ReplicaProber, transport, name, config)
+        self.pool: Pool = Pool(name, config, prober, previous.pool if previous else None)
+        self.files: ModelFiles | None = None
+        self.prompter: Prompter | None = None
+        self.error: str | None = None  # Why the files cannot be loaded.
+        self.usable = False  # Whether a request can go ahead without `until_usable`.
+        self.probed = asyncio.Event()
+        self.loaded = asyncio.Event()
+        self._store = cache
+        self.cache = cache.for_model(name, config, "", False)
+        self._backends: dict[int, tuple[Capabilities, list[Backend]]] = {}
+        self._served: ServedTemplate | None = None
+        self._tasks: list[asyncio.Task[None]] = []
+        if previous and previous.files and previous.config.tokenizer == config.tokenizer:
+            # Until its own files are loaded, which may take a download, it serves with these.
+            self._served = previous._served
+            self._adopt(previous.files, previous.prompter)
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self.files.tokenizer if self.files else None
+
+    @property
+    def files_are_local(self) -> bool:
+        return not self.config.tokenizer or Path(self.config.tokenizer).is_absolute()
+
+    def start(self) -> None:
+        self._tasks = [asyncio.create_task(work) for work in (self._probe(), self._keep_loaded())]
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        self.probed.set()
+        self.loaded.set()
+        await self.pool.close()
+
+    async def until_usable(self) -> None:
+        if not any(replica.capabilities for replica in self.pool.replicas):
+            await self.probed.wait()
+        if self.files is None:
+            await self.loaded.wait()
+        if self.files is None:
+            raise Unavailable(f"The model '{self.name}' is disabled: {self.error}", retry_after=5)
+        if self._template_to_adopt():
+            await self.load()
+        self.usable = self.prompter is not None or any(r.capabilities for r in self.pool.replicas)
+
+    async def load(self, *, offline: bool = False) -> None:
+        """Raises `ModelFilesError`."""
+        served = self._template_to_adopt() or self._served
+        self._adopt(*await asyncio.to_thread(self._read_files, served, offline))
+        self._served, self.error = served, None
+        self.loaded.set()
+
+    def backend(self, capabilities: Capabilities, kind: str) -> Backend | None:
+        """The replica's own route for this kind of request, else the one to translate for."""
+        backends = self._backends_of(capabilities)
+        for backend in backends:
+            if backend.kind == kind:
+                return backend
+        return backends[0] if backends else None
+
+    def rule_out_chat(self, capabilities: Capabilities) -> bool:
+        """Stop using a chat route that has no template. False if there is no other route."""
+        backends = self._backends_of(capabilities)
+        others = [backend for backend in backends if backend.kind != "chat"]
+        if others:
+            self._backends[id(capabilities)] = capabilities, others
+        return bool(others)
+
+    def context_length(self, capabilities: Iterable[Capabilities]) -> int | None:
+        reported = [known.context_length for known in capabilities if known.context_length]
+        if self.config.context_length or reported:
+            return self.config.context_length or max(reported)
+        return self.files.context_length if self.files else None
+
+    def capabilities(self) -> list[Capabilities]:
+        return [known for replica in self.pool.replicas if (known := replica.capabilities)]
+
+    def adapters(self) -> set[str]:
+        return {adapter for known in self.capabilities() for adapter in known.adapters}
+
+    def served_name(self) -> str:
+        """Its name on the replicas, where the config leaves that to them."""
+        if self.config.model:
+            return ""
+        return " ".join(sorted({known.model for known in self.capabilities()}))
+
+    def status(self) -> Json:
+        syntax = self.prompter.syntax if self.prompter else None
+        return {
+            "error": self.error,
+            "template": self.prompter is not None,
+            "tool_format": syntax and syntax.tool_format,
+            "reasoning_format": syntax and syntax.reasoning_format,
+            "context_length": self.context_length(self.capabilities()),
+            **self.pool.status(),
+        }
+
+    def _backends_of(self, capabilities: Capabilities) -> list[Backend]:
+        if entry := self._backends.get(id(capabilities)):
+            return entry[1]
+        # Replicas that are alike share their backends, so a request is translated once for all.
+        made: dict[str, Backend] = {}
+        for known, backends in self._backends.values():
+            if known == capabilities:
+                made |= {backend.api: backend for backend in backends}
+        current = {id(known) for known in self.capabilities()}
+        self._backends = {key: entry for key, entry in self._backends.items() if key in current}
+        backends = [
+            made.get(api) or make(capabilities, self.config)
+            for api, make in BACKENDS.items()
+            if api in capabilities.apis
+        ]
+        self._backends[id(capabilities)] = capabilities, backends
+        return backends
+
+    async def _probe(self) -> None:
+        await self.pool.start()
+        self.probed.set()
+
+    async def _keep_loaded(self) -> None:
+        pause, failed = _FIRST_RETRY, False
+        while True:
+            if failed or not self.loaded.is_set() or self._template_to_adopt():
+                failed = not await self._try_loading()
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_RETRY) if failed else _FIRST_RETRY
+
+    async def _try_loading(self) -> bool:
+        try:
+            await self.load()
+        except ModelFilesError as error:
+            if str(error) != self.error:
+                logger.error("Cannot load the files of '%s', and will retry: %s", self.name, error)
+            self.error = str(error)
+            self.loaded.set()
+            return False
+        return True
+
+    def _template_to_adopt(self) -> ServedTemplate | None:
+        """A replica's own template, if the config names none and it is not the one in use."""
+        if self.config.chat_template or (self.prompter and not self._served):
+            return None
+        templates = [t for replica in self.pool.replicas if (t := _needed_template(replica))]
+        return templates[0] if templates and self._served not in templates else None
+
+    def _read_files(
+        self, served: ServedTemplate | None, offline: bool
+    ) -> tuple[ModelFiles, Prompter | None]:
+        previous = [self.files] if self.files else []
+        files = load_model_files(
+            self.config, self.limits, served, offline=offline, previous=previous
+        )
+        template = files.template
+        return files, Prompter(files, template, self.config.tool_format) if template else None
+
+    def _adopt(self, files: ModelFiles, prompter: Prompter | None) -> None:
+        self.files, self.prompter = files, prompter
+        prints_date = bool(files.template and files.template.prints_date)
+        self.cache = self._store.for_model(self.name, self.config, files.digest, prints_date)
+
+
+def _needed_template(replica: Replica) -> ServedTemplate | None:
+    known = replica.capabilities
+    return known.template if known and "chat" not in known.apis else None

@@ -1,0 +1,16 @@
+"""The outcome of translating a request for one backend."""
+
+from dataclasses import dataclass
+
+from gateway.chat.prompting import ChatPrompt
+from gateway.core.backend import Backend, Job
+
+
+@dataclass(slots=True)
+class Route:
+    backend: Backend
+    job: Job
+    dropped: tuple[str, ...] = ()
+    chat: ChatPrompt | None = None  # Set where the gateway rendered the prompt.
+    echo: str = ""  # A prompt that the gateway puts before the answer.
+    prompt_tokens: int | None = None  # If they had to be counted.

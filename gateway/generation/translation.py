@@ -1,0 +1,191 @@
+"""Turns a request into the job that one kind of backend takes, or into a refusal."""
+
+import asyncio
+
+from gateway.backends.screening import drop_or_refuse, refusal
+from gateway.chat.prompting import ChatPrompt
+from gateway.chat.stops import StopMatcher
+from gateway.chat.template import RenderTooSlow
+from gateway.core.backend import Backend, Job
+from gateway.core.errors import InvalidRequest, Unsupported
+from gateway.core.events import Stage
+from gateway.core.parameters import CONVERSATION, ChatOnly, Json, Prompt
+from gateway.core.requests import TextRequest
+from gateway.generation.context import fit_context
+from gateway.generation.model import Model
+from gateway.generation.route import Route
+from gateway.generation.stages import Echo, TopLogprobs
+from gateway.routing.pool import Replica
+
+# Bytes of request, and seconds of rendering, past which the work moves off the event loop.
+LARGE = 16_000
+_INLINE_RENDER_TIME = 0.005
+
+_NOT_FOR_A_PROMPT = frozenset({*ChatOnly.__annotations__, "echo", "suffix", "prompt_embeds"})
+_CONSUMED = CONVERSATION | _NOT_FOR_A_PROMPT | {"logprobs", "top_logprobs"}
+_NOT_FOR_CHAT = frozenset({"suffix", "prompt_embeds", "best_of", "prompt_logprobs", "messages"})
+
+
+class Translation:
+    __slots__ = ("_chat", "_deadline", "_routes", "adapter", "model", "refusal", "request")
+
+    def __init__(self, model: Model, request: TextRequest, adapter: str | None) -> None:
+        self.model = model
+        self.request = request
+        self.adapter = adapter
+        self.refusal: InvalidRequest | None = None
+        self._routes: dict[Backend, Route | None] = {}
+        self._chat: ChatPrompt | None = None
+        self._deadline: float | None = None
+
+    async def prepare(self) -> None:
+        """Do the rendering and counting now, so that `route` is quick while balancing."""
+        backends = self.backends()
+        if self.request.size < LARGE:
+            self._deadline = _INLINE_RENDER_TIME
+            try:
+                return self._prepare(backends)
+            except RenderTooSlow:
+                pass
+            finally:
+                self._deadline = None
+        return await asyncio.to_thread(self._prepare, backends)
+
+    def backends(self) -> set[Backend]:
+        return {b for replica in self.model.pool.replicas if (b := self._backend_of(replica))}
+
+    def route(self, replica: Replica) -> Route | None:
+        backend = self._backend_of(replica)
+        if backend is None:
+            return None
+        if backend not in self._routes:
+            self._prepare({backend})
+        return self._routes[backend]
+
+    def stages(self, route: Route, choice: int) -> list[Stage]:
+        """What one choice's events pass through on their way to the client."""
+        stages: list[Stage] = []
+        fields = self.request.fields
+        if route.backend.kind == "completion" and not route.job.fields.get("echo"):
+            stops, end_tokens = self.request.stop, self._end_tokens() if route.chat else ()
+            if stops or end_tokens:
+                include = bool(fields.get("include_stop_str_in_output"))
+                stages.append(StopMatcher(stops, end_tokens, include))
+        if route.chat:
+            if fields.get("logprobs"):
+                stages.append(TopLogprobs(fields.get("top_logprobs") or 0))
+            if parser := route.chat.plan.parser(route.chat.text, choice):
+                stages.append(parser)
+        if route.echo:
+            stages.append(Echo(choice, route.echo))
+        return stages
+
+    def chat_prompt(self) -> ChatPrompt:
+        if self._chat is None:
+            if self.model.prompter is None:
+                raise Unsupported(
+                    f"The model '{self.model.name}' has no chat template, and its replicas have no "
+                    "chat route. Set `tokenizer` or `chat_template` for it in the config.",
+                    param="messages",
+                )
+            self._chat = self.model.prompter.prompt(self.request.fields, self._deadline)
+        return self._chat
+
+    def _backend_of(self, replica: Replica) -> Backend | None:
+        known = replica.capabilities
+        if known is None or (self.adapter and self.adapter not in known.adapters):
+            return None
+        backend = self.model.backend(known, self.request.kind)
+        if backend is None:
+            self.refusal = self.refusal or Unsupported(
+                f"The model '{self.model.name}' does not generate text.", param="model"
+            )
+        return backend
+
+    def _prepare(self, backends: set[Backend]) -> None:
+        for backend in backends - self._routes.keys():
+            try:
+                self._routes[backend] = self._translate(backend)
+            except InvalidRequest as error:
+                self._routes[backend], self.refusal = None, error
+
+    def _translate(self, backend: Backend) -> Route:
+        request = self.request
+        job = Job(request.fields, request.api, request.stream, self.adapter)
+        job.continuous_usage = request.continuous_usage
+        route = Route(backend, job)
+        if request.kind == "completion":
+            self._screen_prompts(route)
+        elif backend.kind == "completion":
+            self._chat_as_prompt(route)
+        fit_context(self.model, request, route, self.chat_prompt)
+        if request.kind == "completion" and backend.kind == "chat":
+            self._prompt_as_chat(route)
+        if "n" in job.fields and "n" not in backend.handles:
+            job.fields = _without(job.fields, "n")
+        route.dropped += backend.screen(job)
+        return route
+
+    def _chat_as_prompt(self, route: Route) -> None:
+        given, job = self.request.fields, route.job
+        if not _NOT_FOR_A_PROMPT.isdisjoint(given):
+            unhonoured = (name for name in given if name in _NOT_FOR_A_PROMPT)
+            route.dropped = drop_or_refuse(given, unhonoured, "a server without a chat route")
+        route.chat = chat = self.chat_prompt()
+        job.templating = chat.templating
+        job.fields = fields = {n: value for n, value in given.items() if n not in _CONSUMED}
+        fields["prompt"] = chat.text
+        if stops := [*self.request.stop, *self._end_tokens()]:
+            fields["stop"] = stops
+        if given.get("logprobs"):
+            # To llama.cpp, zero means none at all. The surplus is cut off again.
+            fields["logprobs"] = given.get("top_logprobs") or 1
+        if (schema := chat.plan.json_schema) is not None:
+            named = {"name": "tool_call", "schema": schema}
+            fields["response_format"] = {"type": "json_schema", "json_schema": named}
+
+    def _screen_prompts(self, route: Route) -> None:
+        request, job, backend = self.request, route.job, route.backend
+        prompts = request.prompts
+        if len(prompts) > 1 and "prompts" not in backend.handles:
+            raise Unsupported("This replica takes one prompt at a time.", param="prompt")
+        if prompts and not isinstance(prompts[0], str) and "token_ids" not in backend.handles:
+            raise Unsupported("This model takes 'prompt' as text, not token ids.", param="prompt")
+        if request.api != backend.api or "prompts" not in backend.handles:
+            job.fields = dict(job.fields)
+            if len(prompts) == 1:
+                job.fields["prompt"] = prompts[0]
+            if "stop" in job.fields:
+                job.fields["stop"] = request.stop
+        if job.fields.get("echo") and "echo" not in backend.handles:
+            if job.fields.get("logprobs") is not None:
+                raise refusal("echo", "the replica gives no log-probabilities for a prompt")
+            route.echo = self._as_text(prompts[0]) if prompts else ""
+            job.fields = _without(job.fields, "echo")
+
+    def _prompt_as_chat(self, route: Route) -> None:
+        given = route.job.fields
+        unhonoured = (name for name in given if name in _NOT_FOR_CHAT)
+        route.dropped += drop_or_refuse(given, unhonoured, "a server with only a chat route")
+        prompt = given["prompt"]
+        if not isinstance(prompt, str):
+            raise Unsupported("This model takes one 'prompt', as text.", param="prompt")
+        fields = _without(given, "prompt", "logprobs", "echo", *_NOT_FOR_CHAT)
+        if given.get("logprobs") is not None:
+            fields |= {"logprobs": True, "top_logprobs": given["logprobs"]}
+        route.job.fields = {"messages": [{"role": "user", "content": prompt}], **fields}
+
+    def _as_text(self, prompt: Prompt) -> str:
+        if isinstance(prompt, str):
+            return prompt
+        if self.model.tokenizer is None:
+            raise refusal("echo", "there is no `tokenizer` to turn the token ids into text")
+        return self.model.tokenizer.decode(prompt)
+
+    def _end_tokens(self) -> tuple[str, ...]:
+        files = self.model.files
+        return files.end_tokens if files and not self.request.fields.get("ignore_eos") else ()
+
+
+def _without(fields: Json, *names: str) -> Json:
+    return {name: value for name, value in fields.items() if name not in names}
