@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from gateway.chat.messages import as_parts
+from gateway.chat.messages import REASONING_KEYS, as_parts
 from gateway.core.parameters import Json
 
 CallIds = Literal["any", "nine_characters", "named"]
@@ -26,6 +26,7 @@ SAMPLE_TOOL: Json = {
         },
     },
 }
+_BRACKETED = re.compile(r"\]<\]\w+\[>\[|<[^<>\s]+>|\[\w+\]")
 _ROLES = {
     "s": "system",
     "d": "developer",
@@ -84,7 +85,7 @@ class Sampler:
         elif letter == "t":
             message["tool_call_id"] = self.call_id
         elif letter == "r":
-            message |= dict.fromkeys(("reasoning", "reasoning_content", "thinking"), "Hm.")
+            message |= dict.fromkeys(REASONING_KEYS, "Hm.")
         return message
 
 
@@ -154,14 +155,18 @@ def _call_ids(sampler: Sampler) -> CallIds:
 
 
 def image_placeholder(render: Render) -> str | None:
-    """What a second image adds to the prompt, if that is a placeholder."""
-    one, two = (
-        render([{"role": "user", "content": [*images, *as_parts(sample_text(0))]}], True)
-        for images in ([{"type": "image"}], [{"type": "image"}] * 2)
+    """A token that the template prints once for each image, and not otherwise."""
+    text = as_parts(sample_text(0))
+    without, one, two = (
+        render([{"role": "user", "content": [{"type": "image"}] * count + text}], True)
+        for count in range(3)
     )
-    if sample_text(0) not in one:
-        return None
     start = shared_length(one, two)
     added = two[start : start + len(two) - len(one)].strip()
     # Text with spaces is the list printed as Python prints it, or a note that images are not read.
-    return added if added and " " not in added else None
+    if not added or " " in added or sample_text(0) not in one:
+        return None
+    for token in (*_BRACKETED.findall(one), added):
+        if (without.count(token), one.count(token), two.count(token)) == (0, 1, 2):
+            return token
+    return None

@@ -57,7 +57,7 @@ def _snapshot(name: str, offline: bool) -> Path:
         folder = snapshot_download(name, allow_patterns=list(_WANTED), local_files_only=cached_only)
         return Path(folder)
 
-    problem = "it is not in the hub's cache, and nothing is downloaded offline"
+    problem = "its files are not all in the hub's cache, and nothing is downloaded offline"
     if not offline:
         try:
             return download(cached_only=False)

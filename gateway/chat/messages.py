@@ -17,7 +17,7 @@ _TEXT_KEYS = {
     "refusal": "refusal",
     "thinking": "thinking",
 }
-_REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
+REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
 
 
 def normalise(messages: list[Json], images: list[str]) -> list[Json]:
@@ -35,12 +35,15 @@ def normalise(messages: list[Json], images: list[str]) -> list[Json]:
         copy["content"] = content or (refusal if isinstance(refusal, str) else "")
         if copy.get("tool_calls"):
             copy["tool_calls"] = [_call(call, index) for call in copy["tool_calls"]]
+        elif copy.get("function_call"):
+            param = f"messages[{index}].function_call"
+            raise Unsupported(f"Chat templates read tool_calls, not {param}.", param=param)
         else:
             copy.pop("tool_calls", None)
         if copy["role"] == "assistant":
-            given = [copy[key] for key in _REASONING_KEYS if key in copy]
+            given = [copy[key] for key in REASONING_KEYS if key in copy]
             if given:
-                copy.update(dict.fromkeys(_REASONING_KEYS, next(filter(None, given), "")))
+                copy.update(dict.fromkeys(REASONING_KEYS, next(filter(None, given), "")))
         copies.append(copy)
     return copies
 

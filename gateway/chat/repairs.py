@@ -6,11 +6,11 @@ the replica's prefix cache keeps working.
 
 import hashlib
 import json
-import re
 from collections import deque
+from itertools import chain, groupby
 
 from gateway.chat.habits import CallIds, Habits
-from gateway.chat.messages import as_parts
+from gateway.chat.messages import REASONING_KEYS, as_parts
 from gateway.core.errors import InvalidRequest
 from gateway.core.parameters import Json
 
@@ -139,7 +139,7 @@ def _merged_turn(group: list[Json]) -> Json:
     if len(group) == 1:
         return group[0]
     host = {key: value for message in group for key, value in message.items()} | group[0]
-    for key in host.keys() & {"reasoning", "reasoning_content", "thinking"}:
+    for key in host.keys() & REASONING_KEYS:
         host[key] = "\n\n".join(str(message[key]) for message in group if message.get(key))
     return _merged(host, group)
 
@@ -152,14 +152,11 @@ def _joined(contents: list[str | list[Json]]) -> str | list[Json]:
     texts = [content for content in contents if isinstance(content, str)]
     if len(texts) == len(contents):
         return "\n\n".join(filter(None, texts))
+    # Templates trim each part, so a blank line survives only inside one.
     parts: list[Json] = []
-    for content in contents:
-        following = as_parts(content)
-        if parts and following and "text" in parts[-1] and "text" in following[0]:
-            # Templates trim each part, so a blank line survives only inside one.
-            parts += as_parts(f"{parts.pop()['text']}\n\n{following[0]['text']}")
-            following = following[1:]
-        parts += following
+    every_part = chain.from_iterable(map(as_parts, contents))
+    for is_text, run in groupby(every_part, key=lambda part: "text" in part):
+        parts += as_parts("\n\n".join(part["text"] for part in run)) if is_text else run
     return parts
 
 
@@ -193,6 +190,6 @@ def _short_id(given: str) -> str:
 
 
 def _named_id(given: str | None, name: str, number: int) -> str:
-    if given and re.sub(r":\d+\Z", ":", given) == f"functions.{name}:" != given:
-        return given
-    return f"functions.{name}:{number}"
+    stem, _, count = (given or "").rpartition(":")
+    fits = stem == f"functions.{name}" and count.isdecimal()
+    return f"functions.{name}:{count if fits else number}"

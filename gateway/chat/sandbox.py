@@ -126,7 +126,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
             if name == "join":
                 args = (*args[:start], list(args[start]), *args[start + 1 :])
             self._budget.reserve(growth(*args[start:], **kwargs))
-            return original(*args, **kwargs)
+            return self._budget.bound(None, original(*args, **kwargs))
 
         return limited
 

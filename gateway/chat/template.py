@@ -9,6 +9,7 @@ from typing import Literal
 
 from jinja2 import Template, TemplateSyntaxError, nodes
 
+from gateway.chat import repairs
 from gateway.chat.budget import OutOfRoom, OutOfTime
 from gateway.chat.escaping import MarkerGuard
 from gateway.chat.habits import (
@@ -22,7 +23,6 @@ from gateway.chat.habits import (
 )
 from gateway.chat.markers import end_of_turn, find_markers, turn_frames
 from gateway.chat.messages import normalise
-from gateway.chat.repairs import rename_developer, repair
 from gateway.chat.sandbox import Refusal, Sandbox
 from gateway.chat.tokenizer import Tokenizer
 from gateway.config.schema import Limits
@@ -182,9 +182,9 @@ class ChatTemplate:
     def _fit(self, messages: list[Json], variant: _Variant, has_tools: bool) -> list[Json]:
         for message in messages:
             if message["role"] == "developer":
-                messages = rename_developer(messages, variant.habits, variant.knows_developer)
+                messages = repairs.rename_developer(messages, variant.habits, variant.knows_developer)
                 break
-        return repair(messages, variant.habits, has_tools)
+        return repairs.repair(messages, variant.habits, has_tools)
 
     def _run(self, compiled: Template, variables: Json, deadline: float, hurried: bool) -> str:
         try:
