@@ -1,0 +1,98 @@
+"""A real model as the oracle: what the gateway renders must give what llama.cpp's own chat gives."""
+
+import httpx
+import pytest
+
+from tests.real.asking import ask
+from tests.real.installed import run_gateway
+from tests.real.llama_cpp import CONTEXT_LENGTH
+
+pytestmark = pytest.mark.real
+
+# Reusing a cached prefix changes the arithmetic, and now and then the text.
+GREEDY = {"temperature": 0, "cache_prompt": False}
+CONVERSATIONS = {
+    "ends by itself": {
+        "messages": [{"role": "user", "content": "What is the capital of France?"}],
+        "max_tokens": 24,
+    },
+    "several turns, cut by the limit": {
+        "messages": [
+            {"role": "system", "content": "Réponds en français."},
+            {"role": "user", "content": "My cat is 猫 😀.\n"},
+            {"role": "assistant", "content": " Noted. "},
+            {"role": "user", "content": "Tell a long story about it."},
+        ],
+        "max_tokens": 8,
+    },
+}
+
+
+@pytest.fixture(scope="module", params=["llama", "llama_with_bos"])
+def server(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="module")
+def gateway_url(server, tmp_path_factory):
+    raw = {"backends": [server.url], "api": "completions", "model": "smol"}
+    models = {"from-folder": raw | {"tokenizer": server.tokenizer}, "from-server": raw}
+    config = {"cache": {"mode": "off"}, "models": models}
+    with run_gateway(tmp_path_factory.mktemp("gateway"), config) as url:
+        yield url
+
+
+@pytest.fixture(scope="module")
+def own_answers(server):
+    answers = {
+        name: ask(server.url, "chat", "smol", stream=False, **options, **GREEDY)
+        for name, options in CONVERSATIONS.items()
+    }
+    assert [answer.finish_reason for answer in answers.values()] == ["stop", "length"]
+    return answers
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("name", CONVERSATIONS)
+def test_chat_over_completions_equals_the_servers_own_chat(gateway_url, own_answers, name, stream):
+    answer = ask(gateway_url, "chat", "from-folder", stream, **CONVERSATIONS[name], **GREEDY)
+    assert answer == own_answers[name]
+
+
+def test_the_template_that_the_server_tells_does_as_well(gateway_url, own_answers):
+    name = "ends by itself"
+    answer = ask(gateway_url, "chat", "from-server", True, **CONVERSATIONS[name], **GREEDY)
+    assert answer == own_answers[name]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("model", ["from-folder", "from-server"])
+def test_a_prompt_past_the_context_is_a_400_with_openais_code(gateway_url, model, stream):
+    messages = [{"role": "user", "content": "word " * CONTEXT_LENGTH}]
+    body = {"model": model, "messages": messages, "stream": stream}
+    response = httpx.post(f"{gateway_url}/v1/chat/completions", json=body, timeout=60)
+    assert response.status_code == 400
+    assert response.json()["error"]["code"] == "context_length_exceeded"
+
+
+def test_a_backend_url_is_all_that_serve_needs(llama, tmp_path):
+    options = CONVERSATIONS["ends by itself"] | GREEDY
+    with run_gateway(tmp_path, None, "--backend", llama.url) as url:
+        models = httpx.get(f"{url}/v1/models").json()["data"]
+        answer = ask(url, "chat", "smol", stream=True, **options)
+    assert [model["id"] for model in models] == ["smol"]
+    assert answer == ask(llama.url, "chat", "smol", stream=False, **options)
+    assert "Paris" in answer.text
+    output = (tmp_path / "gateway.log").read_text()
+    for finding in ("llama.cpp", str(CONTEXT_LENGTH), f"{url}/v1"):
+        assert finding in output
+
+
+def test_embeddings_equal_the_servers_own(llama_embeddings, tmp_path):
+    def embed(url):
+        body = {"model": "smol", "input": ["A cat.", "A dog."]}
+        items = httpx.post(f"{url}/v1/embeddings", json=body, timeout=60).json()["data"]
+        return [value for item in items for value in item["embedding"]]
+
+    with run_gateway(tmp_path, None, "--backend", llama_embeddings.url) as url:
+        assert embed(url) == pytest.approx(embed(llama_embeddings.url), abs=1e-3)
