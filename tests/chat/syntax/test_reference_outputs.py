@@ -1,0 +1,83 @@
+"""Published templates, each with the text that it writes for known answers."""
+
+from functools import cache
+
+import pytest
+
+from scripts.models_table import MODELS_PAGE, Model, index, models_table, with_table
+from tests.chat.syntax.answers import detected, exactly, plan_for, read, read_at_every_cut, tool
+from tests.support.corpus import corpus_folder
+
+CORPUS = corpus_folder()
+INDEX = index(CORPUS)
+# These tell the model how to call a tool, but never write a call themselves.
+BY_INSTRUCTIONS = {"glm-4": "glm4", "smollm3": "hermes", "granite-3.3": "granite_array"}
+
+
+@cache
+def model(name):
+    return Model(CORPUS, name)
+
+
+@pytest.mark.parametrize("name", INDEX)
+def test_the_format_is_found_in_the_template(name):
+    assert model(name).syntax.tool_format == (
+        INDEX[name]["tool_format"] or BY_INSTRUCTIONS.get(name)
+    )
+
+
+@pytest.mark.parametrize("name", INDEX)
+def test_every_output_is_read_at_every_cut(name):
+    for row in model(name).rows("outputs.jsonl"):
+        plan = plan_for(model(name).syntax, row["tools"])
+        answer = read_at_every_cut(plan, row["raw"], prompt=row["prompt_tail"])
+
+        expected = row["expected"]
+        calls = [(call["name"], call["arguments"]) for call in expected["tool_calls"]]
+        assert exactly(answer.values) == exactly(calls), row["case"]
+        assert answer.content.strip() == (expected["content"] or "").strip(), row["case"]
+        assert answer.reasoning.strip() == (expected["reasoning"] or "").strip(), row["case"]
+        assert answer.finish == ("tool_calls" if calls else "stop"), row["case"]
+
+
+@pytest.mark.parametrize("name", INDEX)
+def test_an_output_that_is_cut_off_never_gives_other_arguments(name):
+    for row in model(name).rows("outputs.jsonl"):
+        plan = plan_for(model(name).syntax, row["tools"])
+        calls = [(call["name"], call["arguments"]) for call in row["expected"]["tool_calls"]]
+        for end in range(len(row["raw"])):
+            answer = read(plan, [row["raw"][:end]], prompt=row["prompt_tail"], reason="length")
+            whole = answer.whole_calls
+            assert exactly(whole) == exactly(calls[: len(whole)]), row["raw"][:end]
+            assert answer.finish == "length"
+
+
+@pytest.mark.parametrize("name", INDEX)
+def test_a_tool_loop_reaches_the_prompt(name):
+    template, syntax = model(name).template, model(name).syntax
+    if syntax.tool_format is None:
+        syntax = detected(template, "prompt")
+    function = {"name": "get_tide", "arguments": '{"port": "Valparaiso"}'}
+    call = {"id": "call_1", "type": "function", "function": function}
+    messages = [
+        {"role": "user", "content": "When is high water?"},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "call_1", "content": "At 14:05"},
+    ]
+    offered = tool("get_tide", port={"type": "string", "description": "A harbour"})
+    offered["function"]["description"] = "Looks up tides"
+
+    prompt = template.render(plan_for(syntax, [offered], messages=messages).fields).text
+
+    assert "Looks up tides" in prompt
+    assert prompt.index("high water") < prompt.index("Valparaiso") < prompt.index("At 14:05")
+
+
+def test_no_output_is_left_out():
+    assert sum(len(model(name).rows("outputs.jsonl")) for name in INDEX) == 505
+
+
+def test_the_table_of_models_is_current():
+    page = MODELS_PAGE.read_text("utf-8")
+    table = models_table([model(name) for name in INDEX])
+    assert page == with_table(page, "models", table), "run scripts/models_table.py"
