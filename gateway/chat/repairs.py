@@ -155,7 +155,8 @@ def _joined(contents: list[str | list[Json]]) -> str | list[Json]:
     # Templates trim each part, so a blank line survives only inside one.
     parts: list[Json] = []
     every_part = chain.from_iterable(map(as_parts, contents))
-    for is_text, run in groupby(every_part, key=lambda part: "text" in part):
+    for is_text, group in groupby(every_part, key=lambda part: "text" in part):
+        run = list(group)
         parts += as_parts("\n\n".join(part["text"] for part in run)) if is_text else run
     return parts
 

@@ -180,11 +180,12 @@ class ChatTemplate:
         return variables
 
     def _fit(self, messages: list[Json], variant: _Variant, has_tools: bool) -> list[Json]:
+        habits = variant.habits
         for message in messages:
             if message["role"] == "developer":
-                messages = repairs.rename_developer(messages, variant.habits, variant.knows_developer)
+                messages = repairs.rename_developer(messages, habits, variant.knows_developer)
                 break
-        return repairs.repair(messages, variant.habits, has_tools)
+        return repairs.repair(messages, habits, has_tools)
 
     def _run(self, compiled: Template, variables: Json, deadline: float, hurried: bool) -> str:
         try:
