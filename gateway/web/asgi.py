@@ -1,0 +1,97 @@
+"""A wire over plain ASGI, for other servers and for requests that pass through middleware."""
+
+import asyncio
+from collections import deque
+
+from starlette.types import Message, Receive, Send
+
+from gateway.core.events import Backlog
+from gateway.web.wire import Headers
+
+_HIGH_WATER = 64 * 2**10
+
+
+class AsgiWire:
+    """Make it in the request's task, and await `close` at the end."""
+
+    def __init__(self, receive: Receive, send: Send) -> None:
+        self.left = False
+        self._receive = receive
+        self._send = send
+        self._task = asyncio.current_task()
+        self._messages: deque[Message] = deque()
+        self._unsent = 0
+        self._backlog: Backlog = None
+        self._sender: asyncio.Task[None] | None = None
+        self._watcher: asyncio.Task[None] | None = None
+
+    def whole_body(self) -> bytes | None:
+        return None
+
+    def cancel_on_leave(self) -> None:
+        self._watcher = asyncio.create_task(self._watch())
+
+    def respond(self, status: int, headers: Headers, body: bytes) -> None:
+        self.start(status, [*headers, (b"content-length", b"%d" % len(body))])
+        self.end(body)
+
+    def start(self, status: int, headers: Headers) -> None:
+        self._messages.append({"type": "http.response.start", "status": status, "headers": headers})
+
+    def write(self, data: bytes) -> Backlog:
+        self._queue(data, more=True)
+        if self._unsent > _HIGH_WATER and self._backlog is None:
+            self._backlog = asyncio.get_running_loop().create_future()
+        return self._backlog
+
+    def end(self, data: bytes = b"") -> None:
+        self._stop_watching()
+        self._queue(data, more=False)
+
+    def cut(self) -> None:
+        # An ASGI server closes the connection of a response that was never ended.
+        self._stop_watching()
+
+    async def close(self) -> None:
+        self._stop_watching()
+        if self._sender is None:
+            return
+        if self.left:
+            self._sender.cancel()
+        else:
+            await self._sender
+
+    def _queue(self, data: bytes, more: bool) -> None:
+        if self.left:
+            return
+        self._messages.append({"type": "http.response.body", "body": data, "more_body": more})
+        self._unsent += len(data)
+        if self._sender is None:
+            self._sender = asyncio.create_task(self._send_queued())
+
+    async def _send_queued(self) -> None:
+        try:
+            while self._messages:
+                await self._send(self._messages.popleft())
+        except OSError:
+            self._leave()
+        finally:
+            self._sender, self._unsent = None, 0
+            backlog, self._backlog = self._backlog, None
+            if backlog is not None and not backlog.done():
+                backlog.set_result(None)
+
+    async def _watch(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        self._leave()
+
+    def _leave(self) -> None:
+        if self._task and self._watcher and not self.left:
+            self._task.cancel()
+        self.left = True
+
+    def _stop_watching(self) -> None:
+        if self._watcher:
+            self._watcher.cancel()
+            self._watcher = None

@@ -1,0 +1,250 @@
+"""One client's HTTP/1.1 connection: the protocol class that `gateway serve` gives to uvicorn.
+
+Uvicorn's own can only be written to from a task, which costs a task switch for every token, and
+it lets a client take for ever over a request's head.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from typing import Any, cast
+from urllib.parse import unquote
+
+import httptools
+import orjson
+from uvicorn.config import Config
+from uvicorn.server import ServerState
+
+from gateway.core.events import Backlog
+from gateway.web.exchange import Exchange
+from gateway.web.wire import WIRE, Headers
+
+# The lifespan state's key for a function that gives the time allowed for sending a request.
+REQUEST_TIME = "gateway.request_time"
+
+MAX_HEAD = 64 * 2**10
+# Longer than the 60 s of common proxies, so that they close first and never reuse a closing socket.
+_KEEP_ALIVE = 75.0
+_ASGI = {"version": "3.0", "spec_version": "2.3"}
+_NEVER = float("inf")
+
+
+class _HeadTooLarge(Exception):
+    pass
+
+
+class HttpConnection(asyncio.Protocol):
+    def __init__(
+        self,
+        config: Config,
+        server_state: ServerState,
+        app_state: dict[str, Any],
+        _loop: asyncio.AbstractEventLoop | None = None,
+    ) -> None:
+        self.backlog: Backlog = None
+        self._app = config.loaded_app
+        self._server = server_state
+        self._request_time: Callable[[], float] = app_state[REQUEST_TIME]
+        self._loop = _loop or asyncio.get_running_loop()
+        self._parser = httptools.HttpRequestParser(self)
+        self._url = b""
+        self._headers: Headers = []
+        self._expects = self._in_head = self._closing = False
+        self._undigested = 0  # Bytes since the parser last reached a body or a message's end.
+        self._arriving: Exchange | None = None
+        self._exchanges: deque[Exchange] = deque()  # The first one is being answered.
+        self._unsent = 0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._server.connections.add(cast(Any, self))
+        self._client = _address(transport.get_extra_info("peername"))
+        self._local = _address(transport.get_extra_info("sockname"))
+        self._deadline = self._loop.time() + _KEEP_ALIVE
+        self._check_deadline()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._server.connections.discard(cast(Any, self))
+        self._timer.cancel()
+        for exchange in self._exchanges:
+            exchange.on_leave()
+        self._exchanges.clear()
+        self._arriving = None
+        self.resume_writing()
+        del self._parser  # It refers back to this.
+
+    def data_received(self, data: bytes) -> None:
+        self._undigested += len(data)
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
+        except httptools.HttpParserError as error:
+            if not isinstance(error.__context__, _HeadTooLarge):
+                self._refuse(400, f"The request is not valid HTTP/1.1: {error.__context__ or error}")
+                return
+        if self._undigested > MAX_HEAD:
+            self._refuse(431, f"The request's headers are larger than {MAX_HEAD} bytes.")
+
+    def pause_writing(self) -> None:
+        self.backlog = self._loop.create_future()
+
+    def resume_writing(self) -> None:
+        backlog, self.backlog = self.backlog, None
+        if backlog is not None and not backlog.done():
+            backlog.set_result(None)
+        if self._exchanges:
+            self._answer_next()
+
+    def shutdown(self) -> None:
+        """Called by uvicorn: finish what has begun, and take no more."""
+        self._closing = True
+        if self._exchanges:
+            self._exchanges[-1].keep_alive = False
+        elif not self._in_head:
+            self.transport.close()
+
+    def on_message_begin(self) -> None:
+        self._url, self._headers, self._expects, self._in_head = b"", [], False, True
+        if not self._exchanges:
+            self._deadline = self._loop.time() + self._request_time()
+
+    def on_url(self, url: bytes) -> None:
+        self._url += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._in_head:
+            name = name.lower()
+            self._headers.append((name, value))
+            if name == b"expect":
+                self._expects = value.lower() == b"100-continue"
+
+    def on_headers_complete(self) -> None:
+        if self._undigested > MAX_HEAD and len(self._head()) > MAX_HEAD:
+            raise _HeadTooLarge
+        self._undigested, self._in_head = 0, False
+        parser = self._parser
+        if parser.should_upgrade():
+            return
+        url, version = httptools.parse_url(self._url), parser.get_http_version()
+        path = (url.path or b"/").decode("latin-1")
+        scope = {
+            "type": "http",
+            "asgi": _ASGI,
+            "http_version": version,
+            "server": self._local,
+            "client": self._client,
+            "scheme": "http",
+            "method": parser.get_method().decode(),
+            "root_path": "",
+            "path": unquote(path) if "%" in path else path,
+            "raw_path": url.path,
+            "query_string": url.query or b"",
+            "headers": self._headers,
+        }
+        keep_alive = version == "1.1" and parser.should_keep_alive() and not self._closing
+        self._arriving = scope[WIRE] = exchange = Exchange(self, scope, keep_alive, self._expects)
+        self._exchanges.append(exchange)
+        self._deadline = _NEVER
+        if len(self._exchanges) > 1 or self.backlog is not None:
+            self.transport.pause_reading()
+        else:
+            self._run(exchange)
+
+    def on_body(self, data: bytes) -> None:
+        self._undigested = 0
+        if self._arriving:
+            self._arriving.on_body(data)
+
+    def on_message_complete(self) -> None:
+        self._undigested = 0
+        exchange, self._arriving = self._arriving, None
+        if exchange is None:
+            return
+        exchange.on_complete()
+        if exchange.answered:
+            self._move_on(exchange)
+
+    def common_headers(self) -> Headers:
+        return self._server.default_headers
+
+    def on_response_end(self, exchange: Exchange) -> None:
+        if self.transport.is_closing():
+            return
+        self._exchanges.popleft()
+        if exchange.received or exchange.awaits_continue:
+            self._move_on(exchange)
+        else:
+            # Closing on an unread body would reset the connection, and lose the response.
+            self._deadline = self._loop.time() + self._request_time()
+
+    def _move_on(self, exchange: Exchange) -> None:
+        self._deadline = self._loop.time() + _KEEP_ALIVE
+        if not exchange.keep_alive:
+            self.transport.close()
+        elif self._exchanges:
+            self._answer_next()
+
+    def _answer_next(self) -> None:
+        """A pipelined request waits its turn, and for the client to read the last response."""
+        exchange = self._exchanges[0]
+        if exchange.task is None and self.backlog is None and not self.transport.is_closing():
+            self._deadline = _NEVER
+            if len(self._exchanges) == 1:
+                self.transport.resume_reading()
+            self._run(exchange)
+
+    def _run(self, exchange: Exchange) -> None:
+        running = self._server.tasks
+        exchange.task = self._loop.create_task(exchange.run(self._app, running))
+        running.add(exchange.task)
+
+    def _decline_upgrade(self, rest: bytes) -> None:
+        """Java's client offers HTTP/2 with every request, and the parser then skips the body."""
+        if self._parser.get_method() == b"CONNECT":
+            self._refuse(405, "The gateway is not a forward proxy.")
+            return
+        self._headers = [header for header in self._headers if header[0] != b"upgrade"]
+        head = self._head()
+        self._parser = httptools.HttpRequestParser(self)
+        self.data_received(head + rest)
+
+    def _head(self) -> bytes:
+        method, version = self._parser.get_method(), self._parser.get_http_version().encode()
+        headers = b"".join(b"%b: %b\r\n" % header for header in self._headers)
+        return b"%b %b HTTP/%b\r\n%b\r\n" % (method, self._url, version, headers)
+
+    def _refuse(self, status: int, message: str) -> None:
+        if self.transport.is_closing():
+            return
+        if self._exchanges and self._exchanges[0].received:
+            # The requests before the bad one still get their answers.
+            while not self._exchanges[-1].received:
+                self._exchanges.pop()
+            self._exchanges[-1].keep_alive = False
+            self.transport.pause_reading()
+            return
+        if not (self._arriving and self._arriving.answered):
+            error = {"message": message, "type": "invalid_request_error", "param": None}
+            body = orjson.dumps({"error": error | {"code": None}})
+            refusal = Exchange(self, {"method": ""}, keep_alive=False, expects=False)
+            self._exchanges.appendleft(refusal)
+            refusal.respond(status, [(b"content-type", b"application/json")], body)
+        self.transport.close()
+
+    def _check_deadline(self) -> None:
+        """One timer serves every deadline: none is ever set nearer than its next tick."""
+        now = self._loop.time()
+        if now >= self._deadline:
+            unsent, self._unsent = self._unsent, self.transport.get_write_buffer_size()
+            if not self._unsent and self._in_head:
+                self._refuse(408, "The request's headers took too long (limits.request_time).")
+            elif not self._unsent or unsent == self._unsent:
+                self.transport.abort()
+            self._deadline = now + _KEEP_ALIVE
+        pause = min(self._deadline - now, self._request_time(), _KEEP_ALIVE)
+        self._timer = self._loop.call_later(pause, self._check_deadline)
+
+
+def _address(address: object) -> tuple[str, int] | None:
+    return (address[0], address[1]) if isinstance(address, tuple) else None
