@@ -13,7 +13,7 @@ from datetime import datetime
 from pathlib import Path
 
 from gateway.chat.syntax import Syntax, detect_syntax
-from gateway.chat.syntax.formats import FORMATS
+from gateway.config.known_formats import FORMATS
 from gateway.chat.syntax.prompting import write_calls
 from gateway.chat.syntax.reasoning import REASONING_FORMATS, Block
 from gateway.chat.template import ChatTemplate
@@ -33,15 +33,19 @@ class Model:
         self.name = name
         self._folder = corpus / "templates"
         self.entry = index(corpus)[name]
-        self.template = template = ChatTemplate(
+        self.template = ChatTemplate(
             (self._folder / self.entry["file"]).read_text("utf-8"),
             {key: self.entry[key] for key in ("bos_token", "eos_token") if self.entry[key]},
             clock=lambda: _REFERENCE_TIME,
             control_tokens="allow",
         )
-        self.syntax: Syntax = detect_syntax(
-            lambda fields: template.render(fields).text, template.source, "auto"
-        )
+        self.syntax = self._detect("auto")
+        # What the gateway asks of the operator where a template ignores tools.
+        self.with_tools = self.syntax if self.syntax.tool_format else self._detect("prompt")
+
+    def _detect(self, setting: str) -> Syntax:
+        template = self.template
+        return detect_syntax(lambda fields: template.render(fields).text, template.source, setting)
 
     def rows(self, file: str) -> list[Json]:
         lines = (self._folder / file).read_text("utf-8").split("\n")
@@ -56,11 +60,11 @@ class Model:
             if "prompt" in row
         ]
         outputs = [self._reads(row) for row in self.rows("outputs.jsonl")]
-        tools, reasoning = self.syntax.tool_format, self.syntax.reasoning_format
+        tools, reasoning = self.with_tools.tool_format, self.syntax.reasoning_format
         return [
             self.name,
             _share(prompts),
-            f"`{tools}`" if tools else "set `prompt`",
+            f"`{tools}`" if self.syntax.tool_format else f"`{tools}`, with `prompt`",
             f"`{reasoning}`" if reasoning else "–",
             _share(outputs),
         ]
@@ -72,8 +76,8 @@ class Model:
             return None
 
     def _reads(self, row: Json) -> bool:
-        tools = row["tools"] if self.syntax.tool_format else None
-        parser = self.syntax.plan({"messages": [], "tools": tools}).parser(row["prompt_tail"], 0)
+        body = {"messages": [{"role": "user", "content": "Well?"}], "tools": row["tools"]}
+        parser = self.with_tools.plan(body).parser(row["prompt_tail"], 0)
         events = [Text(0, row["raw"]), Finish(0, "stop")]
         (choice,) = collect(parser.feed(events) if parser else events).choices
         return row["expected"] == {

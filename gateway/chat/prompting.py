@@ -7,7 +7,7 @@ from gateway.chat.syntax import Plan, detect_syntax
 from gateway.chat.template import ChatTemplate
 from gateway.config.tool_format import ToolFormatConfig
 from gateway.core.backend import Templating
-from gateway.core.parameters import Json, is_neutral
+from gateway.core.parameters import Json
 
 
 @dataclass(slots=True)
@@ -33,8 +33,7 @@ class Prompter:
         rendered = self._template.render(plan.fields, deadline_seconds=deadline)
         text = rendered.text
         forced_call = plan.json_schema is not None
-        if forced_call or not is_neutral("response_format", fields.get("response_format")):
-            text += plan.prompt_suffix(text)
+        text += plan.prompt_suffix(text)
         files = self._files
         templating = Templating(
             bos=files.bos_token if files.bos_token and text.startswith(files.bos_token) else "",

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from gateway.config.document import decode
 from gateway.config.faults import Fault, KeyPath, did_you_mean, dotted
 from gateway.config.headers import HEADER_NAME, HEADER_VALUE, RESERVED_HEADERS
+from gateway.config.known_formats import FORMATS
 from gateway.config.models import ReplicaConfig
 from gateway.config.values import beside
 
@@ -58,6 +59,15 @@ def cross_check(data: object, files: dict[KeyPath, Path]) -> Iterator[Fault]:
     yield from _keys(data, texts)
     yield from _replicas(data)
     yield from _headers(data)
+    yield from _tool_formats(data)
+
+
+def _tool_formats(data: object) -> Iterator[Fault]:
+    known = ["auto", "prompt", *FORMATS]
+    for path, name in find(data, "models.*.tool_format", str):
+        if name not in known:
+            hint = did_you_mean(name, known) or f"; the names are {', '.join(known)}"
+            yield Fault(path, f"no tool format has this name{hint}")
     for path, name in find(data, "models.*.drop_params.#", str):
         if name in ("messages", "prompt", "model"):
             yield Fault(path, f"`{name}` cannot be dropped: no request works without it")

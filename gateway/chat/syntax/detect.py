@@ -4,13 +4,13 @@ import json
 import re
 from collections.abc import Callable, Iterator
 
-from gateway.chat.syntax.formats import FORMATS
 from gateway.chat.syntax.grammar import TAG, Grammar, Shape, is_tag, words
 from gateway.chat.syntax.output import Tools
 from gateway.chat.syntax.parser import Parser
 from gateway.chat.syntax.plan import Syntax
 from gateway.chat.syntax.prompting import History
 from gateway.chat.syntax.reasoning import REASONING_FORMATS
+from gateway.config.known_formats import FORMATS
 from gateway.config.tool_format import ToolFormatConfig
 from gateway.core.errors import InvalidRequest
 from gateway.core.events import Finish, Text
@@ -65,7 +65,8 @@ def detect_syntax(
         call_format = ("hermes", FORMATS["hermes"])
     result_role = probe.result_role(knows_tools=writes_calls or probe.prints_tools)
     history = None
-    if call_format and (describes_tools or (probe.prints_tools and result_role != "tool")):
+    prints_history = writes_calls and result_role == "tool"
+    if call_format and (describes_tools or (probe.prints_tools and not prints_history)):
         history = History(None if writes_calls else call_format[1], result_role)
     return Syntax(
         reasoning_format=probe.reasoning_format,

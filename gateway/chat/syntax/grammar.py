@@ -68,7 +68,12 @@ class CallGrammar:
     def __init__(self, shape: Shape, stops: list[Pattern], turn_ends: Sequence[str]) -> None:
         config = shape.config
         openers, closers = _patterns(shape.openers), _patterns(shape.closers)
-        ends_of_turn = [exact(text) for text in turn_ends]
+        # A token that also begins one of the format's own markers says nothing by itself.
+        ends_of_turn = [
+            exact(text)
+            for text in turn_ends
+            if not any(marker.startswith(text) for marker in shape.markers)
+        ]
         tagged_heads = _patterns(head for head in shape.heads if is_tag(head))
         name_first = [head for head in shape.heads if PLACEHOLDER.match(head)]
 

@@ -40,8 +40,21 @@ def _write_call(config: ToolFormatConfig, name: str, arguments: Json, index: int
     elif "({arguments})" in pattern:
         text = ", ".join(f"{key}={value!r}" for key, value in arguments.items())
     else:
-        text = _json(arguments)
+        text = _quoted(arguments, config.quote) if config.quote else _json(arguments)
     return _fill(pattern, name=name, id=str(index), arguments=text)
+
+
+def _quoted(value: object, quote: str) -> str:
+    """JSON with `quote` around its strings, and no quotes around keys that are one word."""
+    if isinstance(value, dict):
+        members = (
+            f"{key if key.isidentifier() else _quoted(key, quote)}:{_quoted(member, quote)}"
+            for key, member in value.items()
+        )
+        return "{" + ",".join(members) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(_quoted(item, quote) for item in value) + "]"
+    return quote + value + quote if isinstance(value, str) else _json(value)
 
 
 def _write_argument(config: ToolFormatConfig, key: str, value: object) -> str:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from gateway.chat.syntax import Syntax, detect_syntax
-from gateway.chat.syntax.formats import FORMATS
+from gateway.config.known_formats import FORMATS
 from gateway.core.events import Arguments, CallStart, Finish, Text
 from gateway.core.reply import collect
 
@@ -45,11 +45,11 @@ def tool(name, required=(), **properties):
     return {"type": "function", "function": {"name": name, "parameters": parameters}}
 
 
-def syntax_of(tool_format, reasoning=None):
+def syntax_of(tool_format, reasoning=None, **options):
     """`tool_format` is a name from the table, or a description."""
     named = isinstance(tool_format, str)
     call_format = (tool_format, FORMATS[tool_format]) if named else ("custom", tool_format)
-    return Syntax(reasoning_format=reasoning, call_format=call_format, prints_tools=True)
+    return Syntax(reasoning_format=reasoning, call_format=call_format, prints_tools=True, **options)
 
 
 def detected(template, setting="auto"):

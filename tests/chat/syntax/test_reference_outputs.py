@@ -5,13 +5,16 @@ from functools import cache
 import pytest
 
 from scripts.models_table import MODELS_PAGE, Model, index, models_table, with_table
-from tests.chat.syntax.answers import detected, exactly, plan_for, read, read_at_every_cut, tool
+from tests.chat.syntax.answers import QUESTION, exactly, plan_for, read, read_at_every_cut, tool
 from tests.support.corpus import corpus_folder
 
 CORPUS = corpus_folder()
 INDEX = index(CORPUS)
-# These tell the model how to call a tool, but never write a call themselves.
-BY_INSTRUCTIONS = {"glm-4": "glm4", "smollm3": "hermes", "granite-3.3": "granite_array"}
+# These have a format, although they do not print `tool_calls`.
+UNWRITTEN = {"glm-4": "glm4", "granite-3.3": "granite_array"}
+
+TIDES = tool("get_tide", port={"type": "string", "description": "A harbour"})
+TIDES["function"]["description"] = "Looks up tides"
 
 
 @cache
@@ -21,15 +24,21 @@ def model(name):
 
 @pytest.mark.parametrize("name", INDEX)
 def test_the_format_is_found_in_the_template(name):
-    assert model(name).syntax.tool_format == (
-        INDEX[name]["tool_format"] or BY_INSTRUCTIONS.get(name)
-    )
+    expected = INDEX[name]["tool_format"] or UNWRITTEN.get(name, "hermes")
+    assert model(name).with_tools.tool_format == expected
+
+
+@pytest.mark.parametrize("name", INDEX)
+def test_only_a_template_that_ignores_tools_needs_a_setting(name):
+    body = {"messages": QUESTION, "tools": [TIDES]}
+    prints_tools = "get_tide" in model(name).template.render(body).text
+    assert (model(name).syntax.tool_format is not None) == prints_tools
 
 
 @pytest.mark.parametrize("name", INDEX)
 def test_every_output_is_read_at_every_cut(name):
     for row in model(name).rows("outputs.jsonl"):
-        plan = plan_for(model(name).syntax, row["tools"])
+        plan = plan_for(model(name).with_tools, row["tools"])
         answer = read_at_every_cut(plan, row["raw"], prompt=row["prompt_tail"])
 
         expected = row["expected"]
@@ -43,7 +52,7 @@ def test_every_output_is_read_at_every_cut(name):
 @pytest.mark.parametrize("name", INDEX)
 def test_an_output_that_is_cut_off_never_gives_other_arguments(name):
     for row in model(name).rows("outputs.jsonl"):
-        plan = plan_for(model(name).syntax, row["tools"])
+        plan = plan_for(model(name).with_tools, row["tools"])
         calls = [(call["name"], call["arguments"]) for call in row["expected"]["tool_calls"]]
         for end in range(len(row["raw"])):
             answer = read(plan, [row["raw"][:end]], prompt=row["prompt_tail"], reason="length")
@@ -54,9 +63,7 @@ def test_an_output_that_is_cut_off_never_gives_other_arguments(name):
 
 @pytest.mark.parametrize("name", INDEX)
 def test_a_tool_loop_reaches_the_prompt(name):
-    template, syntax = model(name).template, model(name).syntax
-    if syntax.tool_format is None:
-        syntax = detected(template, "prompt")
+    template, syntax = model(name).template, model(name).with_tools
     function = {"name": "get_tide", "arguments": '{"port": "Valparaiso"}'}
     call = {"id": "call_1", "type": "function", "function": function}
     messages = [
@@ -64,10 +71,8 @@ def test_a_tool_loop_reaches_the_prompt(name):
         {"role": "assistant", "content": None, "tool_calls": [call]},
         {"role": "tool", "tool_call_id": "call_1", "content": "At 14:05"},
     ]
-    offered = tool("get_tide", port={"type": "string", "description": "A harbour"})
-    offered["function"]["description"] = "Looks up tides"
 
-    prompt = template.render(plan_for(syntax, [offered], messages=messages).fields).text
+    prompt = template.render(plan_for(syntax, [TIDES], messages=messages).fields).text
 
     assert "Looks up tides" in prompt
     assert prompt.index("high water") < prompt.index("Valparaiso") < prompt.index("At 14:05")
