@@ -1,11 +1,11 @@
-"""A real model as the oracle: what the gateway renders must give what llama.cpp's own chat gives."""
+"""A real model as the oracle: what the gateway renders must give what its own chat gives."""
 
 import httpx
 import pytest
 
 from tests.real.asking import ask
-from tests.real.installed import run_gateway
 from tests.real.llama_cpp import CONTEXT_LENGTH
+from tests.support.process import run_gateway
 
 pytestmark = pytest.mark.real
 

@@ -7,7 +7,7 @@ import openai
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
-from tests.real.installed import run_gateway
+from tests.support.process import run_gateway
 
 pytestmark = pytest.mark.real
 

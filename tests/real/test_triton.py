@@ -5,9 +5,9 @@ import json
 import pytest
 
 from tests.real.asking import FRONTS, ask
-from tests.real.installed import run_gateway
 from tests.real.triton import DEFAULT_TEXT, DEFAULT_TOKEN_COUNT
 from tests.real.triton_repository import LANGUAGE_MODELS
+from tests.support.process import run_gateway
 
 pytestmark = pytest.mark.real
 

@@ -7,8 +7,8 @@ import time
 import pytest
 
 from tests.real.asking import FRONTS, ask
-from tests.real.installed import run_gateway
 from tests.real.triton import DEFAULT_TEXT, run_triton
+from tests.support.process import run_gateway
 
 pytestmark = pytest.mark.real
 
@@ -93,7 +93,9 @@ def test_a_dead_worker_costs_no_request_while_another_replica_lives(
         with run_gateway(tmp_path, {"models": models}) as url:
             doomed.say(*WORDS, die_after=0)
             assert ask(url, "chat", "alone", stream=True).status in (502, 504)
-            answers = [ask(url, front, "pair", stream) for front in FRONTS for stream in (False, True)]
+            answers = [
+                ask(url, front, "pair", stream) for front in FRONTS for stream in (False, True)
+            ]
             alone = ask(url, "chat", "alone", stream=False)
 
     assert [answer.text for answer in answers] == [DEFAULT_TEXT] * 6
