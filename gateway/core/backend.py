@@ -70,8 +70,9 @@ class Backend(Protocol):
     api: str
     kind: Literal["chat", "completion"]
     capabilities: Capabilities
-    # Of `n`, `prompts` (a list of them), `token_ids`, `echo` and `truncate_prompt_tokens`: those
-    # that the replica handles itself. The others are emulated or refused before a job gets here.
+    # Of `n`, `prompts` (a list of them), `token_ids`, `echo`, `truncate_prompt_tokens` and
+    # `lora_name`: those that the replica handles itself. The others are emulated or refused before
+    # a job gets here.
     handles: frozenset[str]
 
     def screen(self, job: Job) -> tuple[str, ...]:

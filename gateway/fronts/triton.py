@@ -23,6 +23,14 @@ _SYNONYMS = {
     "streaming": "stream",
     "exclude_input_from_output": "exclude_input_in_output",
 }
+# In `sampling_parameters`, Triton's vLLM backend takes these written as strings.
+_QUOTABLE = frozenset(
+    {
+        *("max_tokens", "min_tokens", "n", "seed", "logprobs", "temperature", "top_p", "top_k"),
+        *("min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"),
+        "structured_outputs",
+    }
+)
 
 
 class _Body(TypedDict):
@@ -33,7 +41,6 @@ class _Body(TypedDict):
 class _Switches(TypedDict, total=False):
     id: str
     stream: bool
-    lora_name: str
     exclude_input_in_output: bool
     return_finish_reason: bool
     return_num_input_tokens: bool
@@ -41,8 +48,8 @@ class _Switches(TypedDict, total=False):
     return_logprobs: bool
 
 
-class _Options(_Switches, CompletionFields):
-    pass
+class _Options(_Switches, CompletionFields, total=False):
+    lora_name: str
 
 
 _BODY = Shape(_Body)
@@ -69,8 +76,7 @@ def front(model: str, version: str, stream_route: bool) -> Front:
             options["echo"] = True
         if switches.get("return_logprobs"):
             options.setdefault("logprobs", 0)
-        name = switches.get("lora_name") or model
-        request = TextRequest(name, "completion", {"prompt": prompt, **options}, stream_route)
+        request = TextRequest(model, "completion", {"prompt": prompt, **options}, stream_route)
         request.api = "triton"
         return request, _Encoder(model, version, switches, request.n * len(request.prompts))
 
@@ -88,8 +94,10 @@ def _gather_options(body: Json) -> Json:
             name = _SYNONYMS.get(name, name)
             if name in ("prompt", "model", "stream_options"):
                 raise InvalidRequest(f"'{given}' is not an input of this route.", param=given)
-            if name == "bad_words" and isinstance(value, str):
-                value = [value] if value else None
+            if name == "bad_words" and isinstance(value, str | list):
+                # TensorRT-LLM's examples send an empty word for none.
+                words = [value] if isinstance(value, str) else value
+                value = [word for word in words if word != ""] or None
             if value is not None and options.setdefault(name, value) != value:
                 raise InvalidRequest(f"'{given}' is given twice, with two values.", param=given)
     return options
@@ -105,7 +113,28 @@ def _sampling_parameters(value: object) -> Json:
             "'sampling_parameters' must be a JSON object, or a string that holds one.",
             param="sampling_parameters",
         )
-    return parsed
+    return {name: _unquoted(v) if name in _QUOTABLE else v for name, v in parsed.items()}
+
+
+def _unquoted(value: object) -> object:
+    try:
+        return orjson.loads(value) if isinstance(value, str) else value
+    except orjson.JSONDecodeError:
+        return value
+
+
+def _position(token: Json) -> Json:
+    """The candidates at one position, the chosen one first. Text stands in for an unknown id."""
+    top = sorted(token.get("top_logprobs") or (), key=lambda other: -other["logprob"])
+    ranks = {other["token"]: rank for rank, other in enumerate(top, start=1)}
+    return {
+        str(other.get("id", other["token"])): {
+            "logprob": other["logprob"],
+            "rank": other.get("rank") or ranks.get(other["token"]),
+            "decoded_token": other["token"],
+        }
+        for other in (token, *top)
+    }
 
 
 class _Encoder:
@@ -130,7 +159,7 @@ class _Encoder:
             if choice.finish:
                 reasons[choice.index] = choice.finish.reason
             if choice.logprobs:
-                logprobs[choice.index] = orjson.dumps(choice.logprobs).decode()
+                logprobs[choice.index] = orjson.dumps([*map(_position, choice.logprobs)]).decode()
         outputs = {"text_output": texts}
         if any(reasonings):
             outputs["reasoning_output"] = reasonings
@@ -157,7 +186,11 @@ class _Encoder:
     def finish(self) -> bytes:
         """Finish reasons and counts go in a last event, if the client asked for them."""
         asked = any(value for name, value in self._switches.items() if name.startswith("return_"))
-        if self._sent and not asked:
+        if (
+            self._sent
+            and not asked
+            and not any(isinstance(e, Extra) and e.api == "triton" for e in self._held)
+        ):
             return b""
         return self._flush(Text, Reasoning, Logprobs, Extra, Finish, Usage)
 

@@ -23,6 +23,8 @@ def fit_context(
     job, backend = route.job, route.backend
     context = model.context_length((backend.capabilities,))
     relayed = request.api == backend.api != "triton"
+    if request.kind == "completion" and job.fields.get("max_completion_tokens") is not None:
+        relayed = False  # Completions routes ignore that name.
     truncates = job.fields.get("truncate_prompt_tokens") is not None
     if truncates and "truncate_prompt_tokens" not in backend.handles:
         _truncate(model.tokenizer, request, route, context)
@@ -46,7 +48,9 @@ def fit_context(
 def count_prompt(tokenizer: Tokenizer, prompt: Prompt | ChatPrompt) -> int:
     if isinstance(prompt, ChatPrompt):
         return tokenizer.count(prompt.text, add_special_tokens=not prompt.templating.bos)
-    return tokenizer.count(prompt, add_special_tokens=True) if isinstance(prompt, str) else len(prompt)
+    return (
+        tokenizer.count(prompt, add_special_tokens=True) if isinstance(prompt, str) else len(prompt)
+    )
 
 
 def _may_overflow(request: TextRequest, route: Route, context: int, relayed: bool) -> bool:

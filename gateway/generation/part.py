@@ -103,8 +103,8 @@ class Part:
             await self._attempt_with(route, replace(job, never_stream=True), lease)
         except NoChatTemplate:
             known = lease.replica.capabilities
-            ruled_out = known and self.translation.model.rule_out_chat(known)
-            if route.backend.kind != "chat" or not ruled_out:
+            used_chat = route.backend.kind == "chat"
+            if not (used_chat and known and self.translation.model.rule_out_chat(known)):
                 raise
             await self.translation.prepare()
             if not self.accepts(lease.replica) and self.refusal:

@@ -22,7 +22,7 @@ LARGE = 16_000
 _INLINE_RENDER_TIME = 0.005
 
 _NOT_FOR_A_PROMPT = frozenset({*ChatOnly.__annotations__, "echo", "suffix", "prompt_embeds"})
-_CONSUMED = CONVERSATION | _NOT_FOR_A_PROMPT | {"logprobs", "top_logprobs"}
+_CONSUMED = CONVERSATION | _NOT_FOR_A_PROMPT | {"logprobs", "top_logprobs", "stop"}
 _NOT_FOR_CHAT = frozenset({"suffix", "prompt_embeds", "best_of", "prompt_logprobs", "messages"})
 
 
@@ -33,6 +33,8 @@ class Translation:
         self.model = model
         self.request = request
         self.adapter = adapter
+        if request.api == "triton" and request.fields.get("lora_name") in model.adapters():
+            self.adapter = request.fields["lora_name"]
         self.refusal: InvalidRequest | None = None
         self._routes: dict[Backend, Route | None] = {}
         self._chat: ChatPrompt | None = None
@@ -114,6 +116,8 @@ class Translation:
         job = Job(request.fields, request.api, request.stream, self.adapter)
         job.continuous_usage = request.continuous_usage
         route = Route(backend, job)
+        if request.api == "triton" and "lora_name" in job.fields:
+            self._screen_adapter(route)
         if request.kind == "completion":
             self._screen_prompts(route)
         elif backend.kind == "completion":
@@ -143,6 +147,16 @@ class Translation:
         if (schema := chat.plan.json_schema) is not None:
             named = {"name": "tool_call", "schema": schema}
             fields["response_format"] = {"type": "json_schema", "json_schema": named}
+
+    def _screen_adapter(self, route: Route) -> None:
+        """OpenAI servers list their adapters as models. Triton lists none, and takes the name."""
+        name = route.job.fields["lora_name"]
+        if name == self.adapter:
+            route.job.fields = _without(route.job.fields, "lora_name")
+        elif "lora_name" not in route.backend.handles:
+            raise Unsupported(
+                f"The model '{self.model.name}' has no LoRA adapter '{name}'.", param="lora_name"
+            )
 
     def _screen_prompts(self, route: Route) -> None:
         request, job, backend = self.request, route.job, route.backend

@@ -24,7 +24,9 @@ async def count_generated(translation: Translation, choice: Choice) -> int:
     if tokenizer is None:
         return len(choice.pieces)
     text = "".join(choice.pieces)
-    return max(await off_loop_if_large(len(text), lambda: tokenizer.count(text)), len(choice.pieces))
+    return max(
+        await off_loop_if_large(len(text), lambda: tokenizer.count(text)), len(choice.pieces)
+    )
 
 
 class Tally:

@@ -22,11 +22,11 @@ def model_path(model: str) -> str:
 class TritonBackend:
     api = "triton"
     kind: Literal["chat", "completion"] = "completion"
-    handles: frozenset[str] = frozenset()
 
     def __init__(self, capabilities: Capabilities, config: TritonConfig) -> None:
         self.capabilities = capabilities
         self._dialect = DIALECTS[capabilities.engine](capabilities)
+        self.handles = self._dialect.handles
         self._path = model_path(capabilities.model)
         self._cumulative = (
             self._dialect.cumulative if config.text == "auto" else config.text == "cumulative"

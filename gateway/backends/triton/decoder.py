@@ -23,7 +23,7 @@ from gateway.core.parameters import Json
 
 _BARE = frozenset({"model_name", "model_version", "text_output"})
 _UNDERSTOOD = _BARE | {
-    *("id", "sequence_id", "sequence_start", "sequence_end", "finish_reason", "stop_reason"),
+    *("id", "sequence_id", "sequence_start", "sequence_end", "finish_reason"),
     *("num_input_tokens", "num_output_tokens", "logprobs"),
 }
 _TURN_MARKER = re.compile(r"<[|｜][^<>\s]{1,40}>|<s>|<start_of_turn>|\[INST\]")
@@ -56,7 +56,6 @@ class TritonDecoder:
         self._held = ""
         self._utf8: codecs.IncrementalDecoder | None = None
         self._output_tokens = 0
-        self._logprobs_seen = 0
 
     def decode(self, document: bytes) -> list[Event]:
         try:
@@ -162,14 +161,19 @@ class TritonDecoder:
         return events
 
     def _read_logprobs(self, text: str) -> list[Event]:
-        """Each event repeats all positions so far. At each, the chosen token comes first."""
-        positions = parse_leniently(text.encode()) or []
+        """Each event has the new positions only. At each, the chosen token comes first."""
         tokens = []
-        for position in positions[self._logprobs_seen :]:
-            top = [logprob_entry(t["decoded_token"], t["logprob"]) for t in position.values()]
+        for position in parse_leniently(text.encode()) or ():
+            top = [self._candidate(*item) for item in position.items()]
             tokens.append(top[0] | {"top_logprobs": top})
-        self._logprobs_seen = len(positions)
         return [Logprobs(0, tokens)] if tokens else []
+
+    def _candidate(self, token_id: str, token: Json) -> Json:
+        # A token that is half a character, or special, may have no text.
+        entry = logprob_entry(token["decoded_token"] or "", token["logprob"])
+        if self._job.api == "triton":
+            entry |= {"id": int(token_id), "rank": token.get("rank")}
+        return entry
 
 
 def _scalar(output: Any) -> Any:

@@ -3,6 +3,7 @@
 Triton ignores a misspelt input without complaint, so names are taken from the model's metadata.
 """
 
+import random
 from collections.abc import Collection
 
 import orjson
@@ -29,6 +30,7 @@ class Dialect:
     usual_inputs: tuple[str, ...] = ()
     cumulative = False
     decodes_tokens_alone = False
+    handles: frozenset[str] = frozenset()
 
     def __init__(self, capabilities: Capabilities) -> None:
         self.capabilities = capabilities
@@ -105,7 +107,26 @@ def _same(*names: str, prefix: str = "") -> dict[str, tuple[str, ...]]:
 _COMMON = ("max_tokens", "temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty")
 
 
-class TensorRTEnsemble(Dialect):
+class _TensorRT(Dialect):
+    def options(self, job: Job) -> Json:
+        """It decodes greedily, whatever the temperature, unless it gets `top_k` or `top_p`."""
+        options, fields = super().options(job), job.fields
+        top_k, top_p = self.input_for("top_k", job), self.input_for("top_p", job)
+        if top_k and top_p and fields.get("top_p") == 0:
+            del options[top_p]  # Zero is out of its range.
+            options[top_k] = 1
+        elif top_p and _samples(job):
+            options.setdefault(top_p, 1.0)
+        return options
+
+
+def _samples(job: Job) -> bool:
+    """OpenAI's APIs sample by default. A Triton client expects the server's own default."""
+    temperature = job.fields.get("temperature")
+    return job.api != "triton" if temperature is None else bool(temperature)
+
+
+class TensorRTEnsemble(_TensorRT):
     names = _same(*_COMMON, "min_p", "repetition_penalty", "length_penalty", "bad_words") | {
         "stop": ("stop_words",),
         "seed": ("seed", "random_seed"),
@@ -124,6 +145,9 @@ class TensorRTEnsemble(Dialect):
 
     def options(self, job: Job) -> Json:
         options = {"max_tokens": job.fields["max_tokens"], **super().options(job)}
+        if _samples(job) and (seed := self.input_for("seed", job)):
+            # Without a seed it takes 0, and would give every request the same sample.
+            options.setdefault(seed, random.getrandbits(63))
         if is_guided(job.fields):
             schema = json_schema(job.fields["response_format"], "response_format")
             options["guided_decoding_guide_type"] = "json" if schema is None else "json_schema"
@@ -132,7 +156,7 @@ class TensorRTEnsemble(Dialect):
         return options
 
 
-class TensorRTLlmApi(Dialect):
+class TensorRTLlmApi(_TensorRT):
     """A plain `stop` cancels a request here; the stop strings are `sampling_param_stop`."""
 
     stream_switch = "streaming"
@@ -158,9 +182,10 @@ class Vllm(Dialect):
             *_COMMON,
             *("min_p", "repetition_penalty", "seed", "min_tokens", "stop", "stop_token_ids"),
             *("ignore_eos", "bad_words", "allowed_token_ids", "include_stop_str_in_output"),
-            *("skip_special_tokens", "spaces_between_special_tokens"),
+            *("skip_special_tokens", "spaces_between_special_tokens", "lora_name"),
         }
     )
+    handles = frozenset({"lora_name"})
 
     def screen_images(self, images: list[str]) -> None:
         if "image" not in self.present:
@@ -188,8 +213,6 @@ class Vllm(Dialect):
             options["return_logprobs"] = True
         if structure := self._structure(fields):
             sampling["structured_outputs"] = orjson.dumps(structure).decode()
-        if job.adapter:
-            sampling["lora_name"] = job.adapter
         if templating and templating.end_token_ids:
             given = sampling.get("stop_token_ids", ())
             sampling["stop_token_ids"] = [*given, *templating.end_token_ids]

@@ -216,7 +216,8 @@ class TritonVllm(_LanguageModel):
     def reports(self, inputs, run, new_tokens, done):
         reports = super().reports(inputs, run, new_tokens, done) | self._counts(inputs, new_tokens)
         if inputs.get("return_logprobs"):
-            pieces = [step for step in run.steps if isinstance(step, str)][: run.tokens]
+            pieces = [step for step in run.steps if isinstance(step, str)]
+            pieces = pieces[run.tokens - new_tokens : run.tokens]
             reports["logprobs"] = json.dumps(
                 [{"7": {"logprob": -0.5, "rank": 1, "decoded_token": piece}} for piece in pieces]
             )
