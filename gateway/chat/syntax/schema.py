@@ -86,13 +86,13 @@ class Schema:
         ]
         return Schema(self._root, nodes)
 
-    def item(self) -> "Schema":
-        nodes = [
-            node
-            for branch in self._branches
-            for keyword in ("items", "prefixItems")
-            for node in _listed(branch.get(keyword))
-        ]
+    def item(self, index: int) -> "Schema":
+        nodes = []
+        for branch in self._branches:
+            items = branch.get("items")
+            # Older drafts give a tuple's schemas as `items`.
+            by_position = items if isinstance(items, list) else _listed(branch.get("prefixItems"))
+            nodes.append(by_position[index] if index < len(by_position) else items)
         return Schema(self._root, nodes)
 
 

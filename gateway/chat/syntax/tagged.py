@@ -63,13 +63,12 @@ class TaggedCall:
     def _members(self, schema: Schema, keys: set[str] | None, depth: int) -> Reading[Found | None]:
         """Read an object's members, or without `keys` a list's. Returns what follows them."""
         scanner, write = self._scanner, self._sink.write
-        separator = ""
+        count = 0
         while (found := (yield from scanner.peek(self._grammar.next))) and found.kind == "argument":
             scanner.skip(len(found.text))
-            write(separator)
-            separator = ", "
+            write(", " if count else "")
             if keys is None:
-                member = schema.item()
+                member = schema.item(count)
             else:
                 key = found.fields["key"].strip()
                 keys.add(key)
@@ -77,6 +76,7 @@ class TaggedCall:
                 member = schema.member(key)
             if not (yield from self._value(member, _stated_types(found) or member.types, depth)):
                 return None
+            count += 1
         return found
 
     def _value(self, schema: Schema, types: frozenset[str], depth: int) -> Reading[bool]:

@@ -40,7 +40,7 @@ def exactly(value):
 
 
 def tool(name, required=(), **properties):
-    schemas = {key: {"type": s} if isinstance(s, str) else s for key, s in properties.items()}
+    schemas = {key: s if isinstance(s, dict) else {"type": s} for key, s in properties.items()}
     parameters = {"type": "object", "properties": schemas, "required": list(required)}
     return {"type": "function", "function": {"name": name, "parameters": parameters}}
 
