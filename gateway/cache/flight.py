@@ -22,10 +22,6 @@ class Damaged(GatewayError):
     """Streaming broke the answer, and this follower could have it whole."""
 
 
-class Unseeded(GatewayError):
-    """The answer is a random one, and every follower is owed its own."""
-
-
 class Flight:
     """It has a task of its own, so that it outlives the request that started it.
 
@@ -158,16 +154,13 @@ class Flight:
         follower.record.waiting = False
 
     def _dismiss_unsuited(self) -> None:
-        reason = self._record.unstorable
-        if reason not in ("damaged", "unseeded"):
+        if self._record.unstorable != "damaged":
             return
         self._close(None)
         for listener in self._listeners:
             if listener is self._leader or listener.served:
                 continue
-            if reason == "unseeded":
-                listener.end(Unseeded("The replica did not get the seed."))
-            elif not listener.record.stream:
+            if not listener.record.stream:
                 listener.end(Damaged("Streaming broke characters in the answer."))
             if listener.ended:
                 self._remove(listener)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from gateway.cache.control import USE_CACHE, CacheControl
 from gateway.cache.entry import read_answer, seal, unseal
-from gateway.cache.flight import Flight, Produce, Unseeded, add_dropped
+from gateway.cache.flight import Flight, Produce, add_dropped
 from gateway.cache.keys import Keys
 from gateway.cache.listener import FellBehind
 from gateway.cache.replay import replay
@@ -113,7 +113,7 @@ class ModelCache:
             would_fail_too = flight.stream == record.stream and (
                 isinstance(error, InvalidRequest) or leaders >= _MAX_LEADERS
             )
-            if isinstance(error, Unseeded | FellBehind) and not follower.served:
+            if isinstance(error, FellBehind) and not follower.served:
                 leaders = _MAX_LEADERS
             elif follower.served or would_fail_too:
                 raise error

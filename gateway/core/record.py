@@ -7,7 +7,7 @@ from gateway.core.errors import GatewayError
 from gateway.core.events import Usage
 
 CacheStatus = Literal["hit", "miss", "coalesced", "bypass"]
-Unstorable = Literal["resumed", "fallback", "damaged", "unseeded"]
+Unstorable = Literal["resumed", "fallback", "damaged"]
 
 
 @dataclass(slots=True)
@@ -24,7 +24,6 @@ class Record:
     backend: str = ""
     cache: CacheStatus = "bypass"
     # Why the answer must not be stored. `damaged`: streaming broke characters in it.
-    # `unseeded`: it was cacheable for its seed alone, and the replica did not get the seed.
     unstorable: Unstorable | None = None
     dropped: tuple[str, ...] = ()
     retries: int = 0

@@ -200,17 +200,6 @@ async def test_damaged_text_never_reaches_an_unstreamed_follower(ask, backend, n
     assert (await ask()).result == ("hit", "x猫y")
 
 
-async def test_followers_of_an_unseeded_answer_each_get_their_own(ask, backend):
-    clients = [ask(stream=number != 2) for number in range(4)]
-    await clients[-1].joined()
-    for number in range(1, 5):
-        generation = await backend.started(number)
-        generation.record.unstorable = "unseeded"
-        generation.finish(str(number))
-    results = sorted([(await client).result for client in clients])
-    assert results == [("miss", text) for text in "1234"]
-
-
 async def test_a_follower_counts_as_queued_while_its_leader_is(ask, backend):
     leader = ask()
     generation = await backend.started()

@@ -56,7 +56,7 @@ async def test_an_unfinished_answer_is_not_stored(cache, events):
     assert (await Client(model, Numbering())).result == ("miss", "answer 1")
 
 
-@pytest.mark.parametrize("reason", ["resumed", "fallback", "damaged", "unseeded"])
+@pytest.mark.parametrize("reason", ["resumed", "fallback", "damaged"])
 async def test_an_unstorable_answer_is_not_stored(cache, reason):
     async def produce(record, sink):
         sink.write([Text(0, "x"), *END])
