@@ -4,6 +4,7 @@ import asyncio
 import ssl
 import urllib.request
 from collections.abc import Coroutine
+from operator import attrgetter
 from typing import Any, cast
 
 import httpx
@@ -140,7 +141,7 @@ class StockTransport:
         return True
 
     async def _deliver(self, response: httpx.Response, call: Call) -> bool:
-        """Whether the response was read to its end."""
+        """Whether the response was read to its end, and nothing came after it."""
         # Names and values, their `: ` and line ends, and the status line and the blank one.
         size = sum(len(name) + len(value) + 4 for name, value in response.headers.raw)
         if size + len(response.reason_phrase) + 17 > self._max_headers:
@@ -160,7 +161,7 @@ class StockTransport:
             if call.receiver is None:
                 return False
         await response.aclose()
-        return True
+        return not _has_surplus(response)
 
     def _broken(self, error: Exception, answer_began: bool) -> GatewayError:
         if _is_disconnect(error):
@@ -186,6 +187,18 @@ class StockTransport:
             return None
         context = self._trust.context if url.startswith("https://") else None
         return httpx.Proxy(url if "://" in url else f"http://{url}", ssl_context=context)
+
+
+def _has_surplus(response: httpx.Response) -> bool:
+    """httpx keeps bytes that follow an answer, and would read them as the next request's.
+
+    It has no public way to ask. Where its insides have changed, no connection is used twice.
+    """
+    try:
+        parser = attrgetter("_httpcore_stream._stream._connection._h11_state")(response.stream)
+    except AttributeError:
+        return True
+    return bool(parser.trailing_data[0])
 
 
 def _is_disconnect(error: Exception) -> bool:

@@ -134,6 +134,8 @@ async def test_cancelling_the_waiter_closes_the_connection(transport, serve, sen
 async def test_cancelling_at_any_moment_leaks_nothing(trusting, bound_socket, serve, scheme):
     bound_socket.listen(512)
     silent = Endpoint(f"{scheme}://127.0.0.1:{bound_socket.getsockname()[1]}", connect_timeout=60)
+    # With its first socket, uvloop opens a spare descriptor that it keeps.
+    server = await serve(OK)
     descriptors, tasks = psutil.Process().num_fds(), asyncio.all_tasks()
     for attempt in range(200):
         waiter = asyncio.create_task(get(trusting, silent))
@@ -142,7 +144,6 @@ async def test_cancelling_at_any_moment_leaks_nothing(trusting, bound_socket, se
         waiter.cancel()
     await until(lambda: asyncio.all_tasks() == tasks)
     await until(lambda: psutil.Process().num_fds() <= descriptors)
-    server = await serve(OK)
     assert (await get(trusting, server.endpoint)).body == b"ok"
 
 

@@ -103,7 +103,12 @@ async def test_an_impossible_host_name_is_unreachable(transport):
         (b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 103 Hints\r\nLink: x\r\n\r\n" + OK, 200, b"ok", 1),
         (b"HTTP/1.1 204 No Content\r\n\r\n", 204, b"", 1),
         (b"HTTP/1.1 302 Found\r\nLocation: /x\r\nContent-Length: 0\r\n\r\n", 302, b"", 1),
-        (b"HTTP/1.1 503 \r\nContent-Encoding: identity\r\nContent-Length: 1\r\n\r\n!", 503, b"!", 1),
+        (
+            b"HTTP/1.1 503 \r\nContent-Encoding: identity\r\nContent-Length: 1\r\n\r\n!",
+            503,
+            b"!",
+            1,
+        ),
     ],
 )
 async def test_framing(transport, serve, step, status, body, connections):
