@@ -80,7 +80,7 @@ class Flight:
         assert self._recording is not None
 
         def copy_headers() -> None:
-            record.backend = self._record.backend
+            record.backend, record.fallback = self._record.backend, self._record.fallback
             add_dropped(record, self._dropped())
 
         live = record.stream and self._record.stream

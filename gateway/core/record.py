@@ -22,6 +22,7 @@ class Record:
     key: str = ""  # The name of the caller's key.
     stream: bool = False
     backend: str = ""
+    fallback: str = ""  # The model that answers in place of the one asked for.
     cache: CacheStatus = "bypass"
     # Why the answer must not be stored. `damaged`: streaming broke characters in it.
     unstorable: Unstorable | None = None

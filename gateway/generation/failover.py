@@ -13,8 +13,10 @@ _MOST_FAILURES = 3
 
 class Work(Protocol):
     tried: list[Replica]
-    # Why a replica could not take it. The client hears this if none of them can.
-    refusal: InvalidRequest | None
+
+    @property
+    def refusal(self) -> InvalidRequest | None:
+        """Why a replica could not take it. The client hears this if none of them can."""
 
     def accepts(self, replica: Replica) -> bool: ...
 

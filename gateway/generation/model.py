@@ -53,6 +53,7 @@ class Model:
         self._backends: dict[int, tuple[Capabilities, list[Backend]]] = {}
         self._served: ServedTemplate | None = None
         self._tasks: list[asyncio.Task[None]] = []
+        self._known_files: list[ModelFiles] = []
         if previous and previous.files and previous.config.tokenizer == config.tokenizer:
             # Until its own files are loaded, which may take a download, it serves with these.
             self._served = previous._served
@@ -66,7 +67,9 @@ class Model:
     def files_are_local(self) -> bool:
         return not self.config.tokenizer or Path(self.config.tokenizer).is_absolute()
 
-    def start(self) -> None:
+    def start(self, known_files: Iterable[ModelFiles] = ()) -> None:
+        """A tokenizer among `known_files` is shared instead of being loaded again."""
+        self._known_files = list(known_files)
         self._tasks = [asyncio.create_task(work) for work in (self._probe(), self._keep_loaded())]
 
     async def close(self) -> None:
@@ -92,7 +95,7 @@ class Model:
         """Raises `ModelFilesError`."""
         served = self._template_to_adopt() or self._served
         self._adopt(*await asyncio.to_thread(self._read_files, served, offline))
-        self._served, self.error = served, None
+        self._served, self.error, self._known_files = served, None, []
         self.loaded.set()
 
     def backend(self, capabilities: Capabilities, kind: str) -> Backend | None:
@@ -191,7 +194,7 @@ class Model:
     def _read_files(
         self, served: ServedTemplate | None, offline: bool
     ) -> tuple[ModelFiles, Prompter | None]:
-        previous = [self.files] if self.files else []
+        previous = [self.files, *self._known_files] if self.files else self._known_files
         files = load_model_files(
             self.config, self.limits, served, offline=offline, previous=previous
         )

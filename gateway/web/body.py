@@ -117,7 +117,9 @@ def _refuse_rounded_integers(body: bytes) -> None:
     for match in _STRING_OR_LONG_INTEGER.finditer(body):
         digits = match[1]
         if digits and (len(digits) > 20 or not -(2**63) <= int(digits) < 2**64):
-            field = re.search(rb'"([^"]*)"\s*:\s*$', body[max(match.start() - 80, 0) : match.start()])
+            field = re.search(
+                rb'"([^"]*)"\s*:\s*$', body[max(match.start() - 80, 0) : match.start()]
+            )
             param = field[1].decode(errors="replace") if field else None
             raise InvalidRequest(
                 f"The integer {digits[:30].decode()} {f'in {param!r} ' if param else ''}"

@@ -81,7 +81,9 @@ class HttpConnection(asyncio.Protocol):
             self._decline_upgrade(data[upgrade.args[0] :])
         except httptools.HttpParserError as error:
             if not isinstance(error.__context__, _HeadTooLarge):
-                self._refuse(400, f"The request is not valid HTTP/1.1: {error.__context__ or error}")
+                self._refuse(
+                    400, f"The request is not valid HTTP/1.1: {error.__context__ or error}"
+                )
                 return
         if self._undigested > MAX_HEAD:
             self._refuse(431, f"The request's headers are larger than {MAX_HEAD} bytes.")

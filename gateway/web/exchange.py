@@ -155,7 +155,11 @@ class Exchange:
         while not (self.left or self.answered):
             if self._body or (self.received and not self._delivered):
                 self._delivered = self.received
-                return {"type": "http.request", "body": self._take(), "more_body": not self.received}
+                return {
+                    "type": "http.request",
+                    "body": self._take(),
+                    "more_body": not self.received,
+                }
             self._wake = asyncio.get_running_loop().create_future()
             await self._wake
         return {"type": "http.disconnect"}

@@ -1,0 +1,84 @@
+"""The ASGI application: routing, CORS and the lifespan."""
+
+import contextlib
+import os
+import re
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from starlette import routing
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from gateway.config.schema import Config
+from gateway.core.errors import NotFound
+from gateway.fronts import triton
+from gateway.loader import Loader
+from gateway.routes import ROUTES
+from gateway.routes.call import Call
+from gateway.routes.endpoint import Endpoint, Route
+from gateway.service import Service
+from gateway.web.connection import REQUEST_TIME
+from gateway.web.wire import WIRE
+
+_EXPOSED_HEADERS = (
+    "retry-after",
+    "x-request-id",
+    "x-gateway-backend",
+    "x-gateway-cache",
+    "x-gateway-dropped",
+    "x-gateway-fallback",
+)
+# What comes of a base URL with a final slash, or with a `/v1` that the client adds again.
+_SLIPS = re.compile(r"^(/+v1)(?=/+v1/)|/+(?=/)|(?<=[^/])(?<!/admin)/+$")
+
+
+def create_app(config: Config | str | os.PathLike[str]) -> ASGIApp:
+    """The gateway, for any ASGI server that runs the lifespan. A path is watched for edits."""
+    if isinstance(config, Config):
+        return App(Service(config))
+    loader, path = Loader(), Path(config)
+    return App(Service(loader.load(path), path, loader))
+
+
+class App:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        endpoints = {
+            path: Endpoint(route, service) for route in (*ROUTES, *_UNKNOWN) for path in route.paths
+        }
+        # A lookup spares the busiest routes the router's patterns.
+        self._by_path = {path: endpoint for path, endpoint in endpoints.items() if "{" not in path}
+        routes = [routing.Route(path, endpoint) for path, endpoint in endpoints.items()]
+        self._router = routing.Router(routes, redirect_slashes=False, lifespan=self._lifespan)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._router(scope, receive, send)
+            return
+        app: ASGIApp | None = self._by_path.get(scope["path"])
+        if app is None:
+            app, scope["path"] = self._router, _SLIPS.sub("", scope["path"])
+        origins = self._service.config.server.cors_origins
+        if origins and any(name == b"origin" for name, _ in scope["headers"]):
+            scope.pop(WIRE, None)  # The middleware has to see the response.
+            app = CORSMiddleware(
+                app, origins, ["*"], allow_headers=["*"], expose_headers=_EXPOSED_HEADERS
+            )
+        await app(scope, receive, send)
+
+    @contextlib.asynccontextmanager
+    async def _lifespan(self, _: object) -> AsyncIterator[dict[str, object]]:
+        service = self._service
+        async with service.running():
+            yield {REQUEST_TIME: lambda: service.config.limits.request_time}
+
+
+async def _not_found(call: Call) -> None:
+    raise NotFound(f"There is no route {call.scope['method']} {call.scope['path'][:200]}.")
+
+
+_UNKNOWN = (
+    Route("unknown", ("/v2/{rest:path}",), _not_found, (), triton.error_body),
+    Route("unknown", ("/{rest:path}",), _not_found, ()),
+)

@@ -1,0 +1,139 @@
+"""`gateway check`: what the gateway finds for each model, and the traps among it."""
+
+import asyncio
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+import click
+
+from gateway.backends.engines import ENGINES
+from gateway.chat.files import ModelFilesError
+from gateway.cli.report import api_names, template_source
+from gateway.config.schema import Config
+from gateway.core.capabilities import Capabilities
+from gateway.generation.model import Model
+from gateway.runtime import Runtime
+from gateway.shared.redis import RedisLink, RedisUnavailable
+
+Finding = tuple[Literal["ok", "warning", "fault"], str]
+
+_COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
+
+
+def check(config: Config, path: Path, offline: bool) -> bool:
+    """Print the findings. True if none is a fault."""
+    logging.disable()  # The findings say it all.
+    sections = {str(path): [("ok", "The config is valid.")], **asyncio.run(_find(config, offline))}
+    for title, findings in sections.items():
+        click.echo(title)
+        for level, text in findings:
+            click.echo(f"  {click.style(level.ljust(7), fg=_COLOURS[level])}  {text}")
+    levels = [level for findings in sections.values() for level, _ in findings]
+    click.echo(f"\nFaults: {levels.count('fault')}. Warnings: {levels.count('warning')}.")
+    return "fault" not in levels
+
+
+async def _find(config: Config, offline: bool) -> dict[str, list[Finding]]:
+    runtime = Runtime(config)
+    try:
+        works = {f"Model {name}": _model(model, offline) for name, model in runtime.models.items()}
+        if runtime.redis.configured and not offline:
+            works["Redis"] = _redis(runtime.redis)
+        return dict(zip(works, await asyncio.gather(*works.values()), strict=True))
+    finally:
+        await runtime.close()
+
+
+async def _redis(link: RedisLink) -> list[Finding]:
+    try:
+        await link.ping()
+    except RedisUnavailable as error:
+        return [("fault", str(error))]
+    return [("ok", "It answers, runs scripts and takes writes.")]
+
+
+async def _model(model: Model, offline: bool) -> list[Finding]:
+    findings: list[Finding] = []
+    if not offline:
+        await model.pool.start()
+        findings += _replicas(model)
+    try:
+        await model.load(offline=offline)
+    except ModelFilesError as error:
+        unchecked = offline and not model.files_are_local
+        return [*findings, ("warning" if unchecked else "fault", str(error))]
+    findings += _files(model)
+    for known in model.capabilities():
+        findings += (trap for trap in _traps(model, known) if trap not in findings)
+    return findings
+
+
+def _replicas(model: Model) -> Iterator[Finding]:
+    for replica in model.pool.replicas:
+        known = replica.capabilities
+        if known is None:
+            error = replica.status()["last_error"]
+            yield "fault" if replica.config.weight else "warning", f"{replica.name}: {error}"
+            continue
+        facts = [f"{known.engine} ({api_names(known)})", f"model {known.model!r}"]
+        if known.context_length:
+            facts.append(f"context {known.context_length}")
+        if known.adapters:
+            facts.append(f"adapters {', '.join(sorted(known.adapters))}")
+        yield "ok", f"{replica.name}: {'; '.join(facts)}."
+    if not any(replica.weight for replica in model.config.backends):
+        yield "warning", "Every replica has weight 0, so requests get 503."
+
+
+def _files(model: Model) -> Iterator[Finding]:
+    if model.prompter:
+        syntax = model.prompter.syntax
+        yield "ok", f"Chat template from {template_source(model)}."
+        yield "ok", f"Tool format: {syntax.tool_format or 'none'}."
+        yield "ok", f"Reasoning format: {syntax.reasoning_format or 'none'}."
+    elif model.config.api in ("completions", "triton") and not model.capabilities():
+        yield "warning", "No chat template in the config: chat needs one from the replicas."
+
+
+def _traps(model: Model, known: Capabilities) -> Iterator[Finding]:
+    chat, completion = model.backend(known, "chat"), model.backend(known, "completion")
+    if chat is None or completion is None:
+        return
+    renders = chat.kind == "completion"
+    if renders and model.prompter is None:
+        yield "warning", "No chat template, so chat gets 400. Set `tokenizer` or `chat_template`."
+    engine = ENGINES.get(known.engine)
+    if engine and not engine.raw and completion.kind == "completion":
+        trap = f"The completions route of {known.engine} is not raw: it applies the template"
+        if renders:
+            yield "fault", f"{trap} a second time. Use `api: chat`."
+        else:
+            yield "warning", f"{trap} to prompts."
+    if engine is None and model.tokenizer is None and not _reports_counts(known):
+        yield "warning", "Triton reports no token counts here, so usage needs a `tokenizer`."
+    if renders and (markers := _special_markers(model)):
+        listed = ", ".join(markers)
+        if known.engine == "triton-trtllm":
+            remedy = "Set skip_special_tokens to false in the postprocessing model."
+            yield "warning", f"The ensemble strips special tokens such as {listed}. {remedy}"
+        elif known.engine == "generic":
+            yield "warning", f"Tools and reasoning work only if the server keeps {listed}."
+
+
+def _reports_counts(known: Capabilities) -> bool:
+    return any(name.startswith("return_num_") for name in known.inputs)
+
+
+def _special_markers(model: Model) -> list[str]:
+    """The markers of calls and reasoning that a server leaves out of its text by default."""
+    if model.prompter is None or model.tokenizer is None:
+        return []
+    tokenizer, syntax = model.tokenizer, model.prompter.syntax
+    special = []
+    for marker in syntax.markers:
+        ids = tokenizer.encode(marker)
+        if tokenizer.decode(ids, skip_special_tokens=True) != tokenizer.decode(ids):
+            special.append(marker)
+    return special

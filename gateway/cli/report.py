@@ -1,0 +1,47 @@
+"""What was found out about a model, in words for the terminal."""
+
+from gateway.core.capabilities import Capabilities
+from gateway.generation.model import Model
+from gateway.runtime import Runtime
+
+
+def model_table(runtime: Runtime) -> str:
+    rows = [("MODEL", "REPLICA", "ENGINE", "API", "CONTEXT", "CHAT TEMPLATE")]
+    for model in runtime.models.values():
+        for replica in model.pool.replicas:
+            if known := replica.capabilities:
+                context = str(model.context_length([known]) or "unknown")
+                found = (known.engine, api_names(known), context, _template(model, known))
+            else:
+                found = ("", "", "", str(replica.status()["last_error"]))
+            rows.append((model.name, replica.name, *found))
+        rows += [(name, f"adapter of {model.name}", "", "", "", "") for name in model.adapters()]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def api_names(known: Capabilities) -> str:
+    return ", ".join(sorted(known.apis)) or "pooling"
+
+
+def template_source(model: Model) -> str | None:
+    files, config = model.files, model.config
+    if files is None or files.template is None:
+        return None
+    if config.chat_template:
+        return str(config.chat_template)
+    served = {known.template.source for known in model.capabilities() if known.template}
+    if config.tokenizer and files.template.source not in served:
+        return config.tokenizer
+    return "the server"
+
+
+def _template(model: Model, known: Capabilities) -> str:
+    if model.error:
+        return model.error
+    if "chat" in known.apis:
+        return "applied by the server"
+    if model.backend(known, "chat") is None:
+        return ""
+    source = template_source(model)
+    return f"from {source}" if source else "none: chat needs --tokenizer"

@@ -1,0 +1,69 @@
+"""Loads a config, and holds it to what only the other parts can judge."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from gateway.access import Access
+from gateway.chat.files import ModelFiles, ModelFilesError, load_model_files
+from gateway.chat.syntax.formats import FORMATS
+from gateway.config.faults import KeyPath, did_you_mean
+from gateway.config.loading import load_config
+from gateway.config.models import ModelConfig
+from gateway.config.schema import Config
+from gateway.observe.observer import TracingUnavailable, check_tracing
+
+_TOOL_FORMATS = ("auto", "prompt", *FORMATS)
+_ESSENTIAL_FIELDS = ("messages", "prompt", "input")
+
+
+class Loader:
+    """Local model files are read too, so that a broken template is an invalid edit.
+
+    Files from the hub are not: a failed download disables only its model.
+    """
+
+    def __init__(self) -> None:
+        self.files: list[ModelFiles] = []  # Those of the config that was loaded last.
+
+    def load(self, path: Path) -> Config:
+        """Blocks. Raises `ConfigError`."""
+        return load_config(path, self.faults)
+
+    def faults(self, config: Config) -> Iterator[tuple[KeyPath, str]]:
+        try:
+            check_tracing(config.tracing)
+        except TracingUnavailable as error:
+            yield ("tracing", "endpoint"), str(error)
+        try:
+            Access(config.keys, None)
+        except ValueError as error:
+            yield ("keys",), str(error)
+        files: list[ModelFiles] = []
+        for name, model in config.models.items():
+            yield from _setting_faults(name, model)
+            local = _without_hub_files(model)
+            if not (local.tokenizer or local.chat_template):
+                continue
+            try:
+                files.append(load_model_files(local, config.limits, previous=files + self.files))
+            except ModelFilesError as error:
+                is_template = str(error).startswith("chat_template") or not local.tokenizer
+                setting = "chat_template" if is_template else "tokenizer"
+                yield ("models", name, setting), str(error).removeprefix(f"{setting}: ")
+        self.files = files
+
+
+def _setting_faults(name: str, model: ModelConfig) -> Iterator[tuple[KeyPath, str]]:
+    if isinstance(model.tool_format, str) and model.tool_format not in _TOOL_FORMATS:
+        advice = did_you_mean(model.tool_format, _TOOL_FORMATS)
+        expected = ", ".join(_TOOL_FORMATS)
+        yield ("models", name, "tool_format"), f"expected one of {expected}{advice}"
+    for field in _ESSENTIAL_FIELDS:
+        if field in model.drop_params:
+            yield ("models", name, "drop_params"), f"no request can do without {field!r}"
+
+
+def _without_hub_files(model: ModelConfig) -> ModelConfig:
+    if model.tokenizer and not Path(model.tokenizer).is_absolute():
+        return model.model_copy(update={"tokenizer": None})
+    return model

@@ -1,0 +1,91 @@
+"""The way of a text request: access, the cache, a generation, and then the fallback models."""
+
+from dataclasses import dataclass
+
+from gateway.access import Caller
+from gateway.cache import CacheControl
+from gateway.core.errors import GatewayError, RateLimited, ReplicaError, Unavailable
+from gateway.core.events import Sink
+from gateway.core.record import Record
+from gateway.core.requests import TextRequest
+from gateway.fronts.limits import check_limits
+from gateway.generation.generation import Generation
+from gateway.generation.model import Model
+from gateway.generation.settings import apply_settings
+from gateway.runtime import Runtime
+
+_POOL_FAILURES = (ReplicaError, Unavailable, RateLimited)
+
+
+async def admit(
+    runtime: Runtime, caller: Caller, name: str, record: Record
+) -> tuple[Model, str | None]:
+    """The first step of every request for a model."""
+    model, adapter = await runtime.find(name, caller)
+    record.model = model.name
+    if caller.limited:
+        await caller.admit()
+    return model, adapter
+
+
+async def answer(
+    runtime: Runtime,
+    caller: Caller,
+    request: TextRequest,
+    control: CacheControl,
+    record: Record,
+    sink: Sink,
+) -> None:
+    """Write the whole answer to `sink`, or raise."""
+    check_limits(request, runtime.config.limits)
+    model, adapter = await admit(runtime, caller, request.model, record)
+    settled = apply_settings(request, model.config)
+    record.dropped = settled.dropped
+    order = _Order(runtime, model, adapter, request, settled)
+    if not model.usable:
+        try:
+            await model.until_usable()
+        except Unavailable as error:
+            return await order.fall_back(error, record, sink)
+    if key := cache_key(model, settled, caller):
+        return await model.cache.serve(key, record, sink, order.produce, control)
+    return await order.produce(record, sink)
+
+
+def cache_key(model: Model, settled: TextRequest, caller: Caller) -> str | None:
+    return model.cache.key(settled, caller.name, model.served_name())
+
+
+@dataclass(slots=True)
+class _Order:
+    runtime: Runtime
+    model: Model
+    adapter: str | None
+    request: TextRequest
+    settled: TextRequest  # With the model's settings applied.
+
+    async def produce(self, record: Record, sink: Sink) -> None:
+        generation = Generation(self.model, self.settled, self.adapter, record, sink)
+        try:
+            await generation.run()
+        except _POOL_FAILURES as error:
+            if generation.has_written:
+                raise
+            await self.fall_back(error, record, sink)
+
+    async def fall_back(self, error: GatewayError, record: Record, sink: Sink) -> None:
+        """If no fallback answers either, the client hears why its own model did not."""
+        # Another model would answer without the adapter.
+        for name in () if self.adapter else self.model.config.fallback:
+            model = self.runtime.models[name]
+            request = apply_settings(self.request, model.config)
+            record.fallback, record.unstorable, record.dropped = name, "fallback", request.dropped
+            generation = Generation(model, request, None, record, sink)
+            try:
+                await model.until_usable()
+                return await generation.run()
+            except GatewayError:
+                if generation.has_written:
+                    raise
+        record.fallback = ""
+        raise error

@@ -1,0 +1,92 @@
+"""Runs a route as an ASGI application: its key, its errors and its record."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from starlette.types import Receive, Scope, Send
+
+from gateway.core.errors import GatewayError, Unavailable, WrongMethod
+from gateway.core.parameters import Json
+from gateway.fronts import openai
+from gateway.routes.call import Call
+from gateway.service import Service
+from gateway.web.asgi import AsgiWire
+from gateway.web.body import ClientLeft
+from gateway.web.wire import WIRE
+
+logger = logging.getLogger(__name__)
+
+POST, GET = ("POST",), ("GET", "HEAD")
+CLIENT_LEFT = 499
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    name: str  # In logs, metrics and spans.
+    paths: tuple[str, ...]  # In Starlette's notation.
+    handler: Callable[[Call], Awaitable[None]]
+    methods: tuple[str, ...] = POST  # Any, if empty.
+    error_body: Callable[[GatewayError], Json] = openai.error_body
+    needs: Literal["nothing", "key", "admin"] = "key"
+    observed: bool = True
+
+
+def with_and_without_v1(path: str) -> tuple[str, str]:
+    return f"/v1{path}", path
+
+
+class Endpoint:
+    def __init__(self, route: Route, service: Service) -> None:
+        self._route = route
+        self._service = service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        route, service = self._route, self._service
+        wire = scope.get(WIRE) or AsgiWire(receive, send)
+        call = Call(service, route.name, scope, receive, wire)
+        record = call.record
+        if route.observed:
+            service.observer.started(record)
+        try:
+            self._let_in(call)
+            await route.handler(call)
+        except GatewayError as error:
+            call.fail(_without_frames(error), route.error_body)
+        except ClientLeft:
+            record.status = CLIENT_LEFT
+        except asyncio.CancelledError:
+            if not wire.left:
+                call.fail(Unavailable("The gateway is shutting down."), route.error_body)
+                raise
+            record.status = CLIENT_LEFT
+        except Exception:
+            logger.exception("The request %s failed unexpectedly.", record.id)
+            message = f"The gateway failed unexpectedly. Its log tells why, under {record.id}."
+            call.fail(GatewayError(message), route.error_body)
+        finally:
+            record.ended = time.monotonic()
+            if route.observed:
+                service.observer.finished(record)
+            if type(wire) is AsgiWire:
+                await wire.close()
+
+    def _let_in(self, call: Call) -> None:
+        route, access = self._route, call.runtime.access
+        if route.needs != "nothing":
+            call.caller = access.identify(call.headers)
+            call.record.key = call.caller.name
+        if route.needs == "admin":
+            client = call.scope.get("client")
+            access.require_admin(call.headers, client[0] if client else None)
+        if route.methods and call.scope["method"] not in route.methods:
+            raise WrongMethod(f"This route takes {route.methods[0]}, not {call.scope['method']}.")
+
+
+def _without_frames(error: GatewayError) -> GatewayError:
+    """The record keeps the error, and its frames would keep the whole request alive."""
+    error.__context__ = error.__cause__ = None
+    return error.with_traceback(None)

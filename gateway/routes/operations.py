@@ -1,0 +1,72 @@
+"""The routes for operators: health, metrics and `/admin`."""
+
+from functools import partial
+
+from gateway.core.errors import InvalidRequest, ModelNotFound
+from gateway.explaining import decode_any, explain
+from gateway.observe.page import admin_page
+from gateway.routes.call import Call
+from gateway.routes.endpoint import GET, POST, Route
+
+
+async def _live(call: Call) -> None:
+    call.respond_json({"status": "ok"})
+
+
+async def _ready(call: Call) -> None:
+    service = call.service
+    if service.ready:
+        call.respond_json({"status": "ready"})
+    else:
+        call.respond_json({"status": "shutting down" if service.draining else "starting"}, 503)
+
+
+async def _metrics(call: Call) -> None:
+    body, content_type = await call.service.observer.metrics()
+    call.respond(body, content_type=content_type.encode())
+
+
+async def _page(call: Call) -> None:
+    if not call.scope["path"].endswith("/"):
+        # Relative, like the page's own links, so that it works under a proxy's path prefix.
+        call.respond(b"", 307, extra=[(b"location", b"admin/")])
+        return
+    html, headers = admin_page()
+    content_type = headers.pop("content-type").encode()
+    call.respond(html, 200, content_type, [(k.encode(), v.encode()) for k, v in headers.items()])
+
+
+async def _status(call: Call) -> None:
+    call.respond_json(await call.service.observer.overview())
+
+
+async def _explain(call: Call) -> None:
+    request = decode_any(await call.json(), call.query().get("api"))
+    call.respond_json(await explain(call.runtime, call.caller, request))
+
+
+async def _clear_cache(call: Call) -> None:
+    query = call.query()
+    model = query.pop("model", None)
+    # A misspelt parameter must not widen the request to every model.
+    if query:
+        raise InvalidRequest("This route takes one parameter: 'model'.", param=next(iter(query)))
+    if (await call.body()).strip():
+        raise InvalidRequest("This route takes no body. Name a model as '?model=NAME'.")
+    if model is not None and model not in call.runtime.models:
+        raise ModelNotFound(f"The config has no model '{model[:200]}'.", param="model")
+    await call.runtime.cache.clear(model)
+    call.respond_json({"cleared": list(call.runtime.models) if model is None else [model]})
+
+
+_quiet = partial(Route, methods=GET, observed=False)
+
+ROUTES = (
+    _quiet("health", ("/health", "/v2/health/live"), _live, needs="nothing"),
+    _quiet("ready", ("/ready", "/v2/health/ready"), _ready, needs="nothing"),
+    _quiet("metrics", ("/metrics",), _metrics),
+    _quiet("admin", ("/admin/", "/admin"), _page, needs="nothing"),
+    _quiet("admin", ("/admin/status",), _status, needs="admin"),
+    _quiet("admin", ("/admin/explain",), _explain, methods=POST, needs="admin"),
+    _quiet("admin", ("/admin/cache",), _clear_cache, methods=("DELETE",), needs="admin"),
+)

@@ -1,0 +1,101 @@
+"""One worker's life: the runtime in use, reloads, and what it reports of itself."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+
+from gateway.config.schema import Config
+from gateway.config.watching import ConfigWatcher
+from gateway.core.parameters import Json
+from gateway.loader import Loader
+from gateway.observe.logs import configure_logging
+from gateway.observe.observer import Observer
+from gateway.runtime import Runtime
+
+# A reload waits this long for model files, so that an edited template applies with it.
+_LOADING_PATIENCE = 0.5
+
+
+class Service:
+    """`path` is the file to watch, and `loader` has loaded `config` from it.
+
+    `run_folder` is shared by one server's workers. `owns_logging` is false inside another program.
+    """
+
+    runtime: Runtime
+
+    def __init__(
+        self,
+        config: Config,
+        path: Path | None = None,
+        loader: Loader | None = None,
+        *,
+        run_folder: Path | None = None,
+        owns_logging: bool = False,
+    ) -> None:
+        self.config = config
+        self.draining = False
+        self.started_at = time.time()
+        self.observer = Observer(config, self.status, run_folder)
+        self._loader = loader or Loader()
+        self._run_folder = run_folder
+        self._owns_logging = owns_logging
+        self._watcher = (
+            ConfigWatcher(path, config, self._apply, self._loader.load) if path else None
+        )
+        self._version = version("inference-gateway")
+        self._was_probed = False
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        self.runtime = Runtime(self.config, self._run_folder)
+        await self.runtime.start(self._loader.files)
+        await self.observer.start()
+        watching = asyncio.create_task(self._watcher.run()) if self._watcher else None
+        try:
+            yield
+        finally:
+            if watching:
+                watching.cancel()
+                await asyncio.wait([watching])
+            await self.observer.close()
+            await self.runtime.close()
+
+    @property
+    def ready(self) -> bool:
+        # A replica that an edit adds must not take a serving gateway out of rotation.
+        self._was_probed = self._was_probed or self.runtime.probed
+        return self._was_probed and not self.draining
+
+    def reload(self) -> None:
+        if self._watcher:
+            self._watcher.trigger()
+
+    def status(self) -> Json:
+        state = {"version": self._version, "ready": self.ready, "config": self._config_status()}
+        return state | self.runtime.status()
+
+    def _config_status(self) -> Json:
+        if self._watcher:
+            return asdict(self._watcher.state) | {"path": str(self._watcher.state.path)}
+        unedited: Json = {"reloads": 0, "failures": 0, "error": None, "needs_restart": []}
+        return {"path": None, "loaded_at": self.started_at, "digest": None} | unedited
+
+    async def _apply(self, config: Config) -> None:
+        old = self.runtime
+        self._was_probed = self._was_probed or old.probed
+        new = Runtime(config, self._run_folder, old)
+        try:
+            await new.start(self._loader.files)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(new.until_loaded(), _LOADING_PATIENCE)
+        finally:
+            self.config, self.runtime = config, new
+            await old.close(new)
+        self.observer.configure(config)
+        if self._owns_logging:
+            configure_logging(config.log)
