@@ -11,12 +11,14 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from gateway.config.defaults import near_miss
 from gateway.config.document import decode
 from gateway.config.faults import Fault, KeyPath, did_you_mean, dotted
 from gateway.config.headers import HEADER_NAME, HEADER_VALUE, RESERVED_HEADERS
 from gateway.config.known_formats import FORMATS
 from gateway.config.models import ReplicaConfig
 from gateway.config.values import beside
+from gateway.core.parameters import KNOWN
 
 T = TypeVar("T")
 
@@ -40,7 +42,7 @@ def find(data: Any, pattern: str, kind: type[T], path: KeyPath = ()) -> Iterator
 
 
 def named_files(data: object, folder: Path) -> dict[KeyPath, Path]:
-    patterns = ("tls.ca_file", "keys.#.key_file", "models.*.chat_template")
+    patterns = ("tls.ca_file", "redis.ca_file", "keys.#.key_file", "models.*.chat_template")
     return {
         path: beside(folder, Path(name))
         for pattern in patterns
@@ -71,6 +73,8 @@ def _tool_formats(data: object) -> Iterator[Fault]:
     for path, name in find(data, "models.*.drop_params.#", str):
         if name in ("messages", "prompt", "model"):
             yield Fault(path, f"`{name}` cannot be dropped: no request works without it")
+        elif name not in KNOWN and (advice := near_miss(name)):
+            yield Fault(path, f"unknown request field{advice}")
 
 
 def _read(file: Path, setting: str | int) -> str:

@@ -21,14 +21,18 @@ def settle_defaults(defaults: Json, path: KeyPath) -> list[Fault]:
             faults.append(Fault(here, "only the client can give this field"))
         elif name in KNOWN:
             faults += _settle(defaults, name, here)
-        # A server's own fields are welcome, so only a very near miss counts as a slip.
-        elif advice := did_you_mean(name.replace("-", "_"), KNOWN, cutoff=0.88):
+        elif advice := near_miss(name):
             faults.append(Fault(here, f"unknown request field{advice}"))
         try:
             orjson.dumps(defaults[name])
         except TypeError:
             faults.append(Fault(here, "expected a value that JSON can hold"))
     return faults
+
+
+def near_miss(name: str) -> str:
+    """A server's own fields are welcome, so only a very near miss counts as a slip."""
+    return did_you_mean(name.replace("-", "_"), KNOWN, cutoff=0.88)
 
 
 def _settle(defaults: Json, name: str, path: KeyPath) -> list[Fault]:

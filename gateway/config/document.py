@@ -18,6 +18,11 @@ _MAX_DEPTH = 64
 _MAX_VALUES = 100_000
 _MAX_CHARACTERS = 32 * 2**20
 _TOO_DEEP = f"nested more than {_MAX_DEPTH} deep, or an alias refers to itself"
+# YAML reads these as letters. Text copied from a web page has them in place of spaces.
+_ODD_SPACE = re.compile(r"[ -]*(?:[\w./-]+:? *)?([\xa0\u2000-\u200b\u202f\u3000\ufeff])")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+# Switches to YAML 1.1, and text to YAML 1.2.
+AMBIGUOUS_WORDS = ("yes", "no", "on", "off")
 
 
 class Unquoted(str):
@@ -29,6 +34,8 @@ class Document:
     data: object = None
     lines: dict[KeyPath, int] = field(default_factory=dict)
     faults: list[Fault] = field(default_factory=list)
+    # Harmless within a text, so reported only along with other faults, which they may explain.
+    suspects: list[Fault] = field(default_factory=list)
 
     def line_of(self, path: KeyPath) -> int | None:
         """The line of this key or, if the file lacks it, of the nearest one around it."""
@@ -53,12 +60,24 @@ def read_document(content: bytes) -> Document:
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise _fatal("not UTF-8 or UTF-16 text; save the file as UTF-8", line) from None
-    # Editors leave tabs on blank lines, where YAML refuses them.
-    root = _compose(re.sub(r"(?m)^ *\t[ \t]*$", "", text))
     builder = _Builder()
+    builder.document.suspects = _odd_spaces(text)
+    try:
+        # Editors leave tabs on blank lines, where YAML refuses them.
+        root = _compose(re.sub(r"(?m)^ *\t[ \t]*$", "", text))
+    except ConfigError as error:
+        raise ConfigError(builder.document.suspects + error.faults) from None
     if root is not None:
         builder.document.data = builder.build(root, (), 0)
     return builder.document
+
+
+def _odd_spaces(text: str) -> list[Fault]:
+    return [
+        Fault((), f"U+{ord(found[1]):04X} is not a space to YAML; type a plain one", number)
+        for number, line in enumerate(text.split("\n"), start=1)
+        if not line.isascii() and (found := _ODD_SPACE.match(line[:200]))
+    ]
 
 
 def _fatal(message: str, line: int | None = None) -> ConfigError:
@@ -87,6 +106,10 @@ def _syntax_error(error: MarkedYAMLError, lines: list[str]) -> ConfigError:
     line, column = lines[index], error.problem_mark.column
     if line[column : column + 1] == "\t":
         return _fatal("a tab, where YAML allows only spaces; replace it with spaces", index + 1)
+    if "another document" in (error.problem or ""):
+        return _fatal("a second YAML document starts here; remove the `---`", index + 1)
+    if line.startswith("```"):
+        return _fatal("a Markdown code fence; remove this line", index + 1)
     # Of what the parser quotes, keep YAML's own punctuation: the rest may be part of a secret.
     problem = re.sub(
         r"""('(?:[][{},:?@`%-]|<[a-z ]+>)')|['"].*""",
@@ -143,9 +166,22 @@ class _Builder:
             return items
         if _kind(node) == "null":
             return None
+        text = self._text(node, path)
         is_plain = isinstance(node, ScalarNode) and not node.style
-        may_be_typed = _kind(node) != "str" or "$" in node.value
-        return Unquoted(node.value) if is_plain and may_be_typed else node.value
+        may_be_typed = _kind(node) != "str" or "$" in text or text.lower() in AMBIGUOUS_WORDS
+        return Unquoted(text) if is_plain and may_be_typed else text
+
+    def _text(self, node: Node, path: KeyPath) -> str:
+        """JSON writes an emoji as two `\\u` escapes, which the parser leaves apart."""
+        text: str = node.value
+        if _SURROGATE.search(text):
+            try:
+                return text.encode("utf-16", "surrogatepass").decode("utf-16")
+            except UnicodeDecodeError:
+                message = "a `\\u` escape stands for half of a character"
+                self.document.faults.append(Fault(path, message, _line(node)))
+                return _SURROGATE.sub("?", text)
+        return text
 
     def _entries(self, node: Node, path: KeyPath, depth: int) -> dict[str, tuple[Node, Node]]:
         own: dict[str, tuple[Node, Node]] = {}
@@ -158,11 +194,11 @@ class _Builder:
             elif _kind(key) == "merge":
                 for source in value.value if isinstance(value, SequenceNode) else [value]:
                     merged = self._merged(source, path, depth + 1) | merged
-            elif key.value in own:
-                message = f"duplicate key; it is first given on line {_line(own[key.value][0])}"
-                self.document.faults.append(Fault((*path, key.value), message, _line(key)))
+            elif (name := self._text(key, path)) in own:
+                message = f"duplicate key; it is first given on line {_line(own[name][0])}"
+                self.document.faults.append(Fault((*path, name), message, _line(key)))
             else:
-                own[key.value] = key, value
+                own[name] = key, value
         return merged | own
 
     def _merged(self, source: Node, path: KeyPath, depth: int) -> dict[str, tuple[Node, Node]]:

@@ -9,8 +9,6 @@ from pydantic_core import ErrorDetails
 
 from gateway.config.faults import Fault, KeyPath, did_you_mean
 
-# These messages quote the URL, which may hold a password.
-_FROM_URLLIB = re.compile(r"^(Port|netloc) |IPv[46] (URL|address)")
 _MAPPING = "expected a mapping: indented lines of `name: value`"
 _EXPECTED = {
     "bool": "expected true or false",
@@ -67,10 +65,7 @@ def _message(details: ErrorDetails) -> str:
         advice = did_you_mean(str(details["input"]), choices, cutoff=0.6)
         return "expected " + str(context["expected"]).replace("'", "") + advice
     if kind == "value_error":
-        message = str(context["error"])
-        if _FROM_URLLIB.search(message):
-            return "expected a URL with a valid host, and a port from 1 to 65535"
-        return message
+        return str(context["error"])
     if kind == "string_pattern_mismatch":
         return f"expected text that matches {context['pattern']}"
     return _EXPECTED.get(kind.partition("_")[0], details["msg"])

@@ -72,8 +72,6 @@ def _validate(
         config = Config.model_validate(data, context={"folder": folder})
     except ValidationError as error:
         faults += explain(error, data)
-    except OSError as error:
-        faults.append(Fault((), f"cannot look for a tokenizer's folder: {error.strerror}"))
 
     found = document.faults + reader.faults + _first_of_each(faults, reader.explained)
     if config and extra_checks:
@@ -82,6 +80,7 @@ def _validate(
         found += (fault for fault in extra if fault.path not in explained)
     if config and not found:
         return config
+    found += document.suspects
     raise ConfigError(_locate(found, document, reader.masks), source, files.values())
 
 

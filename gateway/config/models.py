@@ -1,8 +1,7 @@
 """Settings of a model and its replicas."""
 
-import re
+from pathlib import Path
 from typing import Annotated, Any, Literal
-from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -13,10 +12,11 @@ from pydantic import (
     model_validator,
 )
 
+from gateway.config.addresses import replica_url
 from gateway.config.cache import ModelCacheConfig
 from gateway.config.pool import HealthConfig, QueueConfig, RetryConfig
 from gateway.config.tool_format import ToolFormatConfig
-from gateway.config.values import Count, Duration, RelativePath, Section, config_folder
+from gateway.config.values import Count, Duration, RelativePath, Section, beside, config_folder
 
 Api = Literal["auto", "openai", "chat", "completions", "triton", "kserve"]
 Engine = Literal[
@@ -32,25 +32,16 @@ Engine = Literal[
 ]
 
 
-def _base_url(text: str) -> str:
-    text = text.strip()
-    parts = urlsplit(text if "://" in text else f"http://{text}")
-    if parts.scheme not in ("http", "https") or not parts.hostname or re.search(r"\s", text):
-        raise ValueError("expected an http or https URL, such as http://gpu-1:8000")
-    if parts.username is not None or parts.query or parts.fragment:
-        raise ValueError("expected a URL without credentials or a query; use api_key or headers")
-    if parts.port == 0:
-        raise ValueError("expected a port from 1 to 65535")
-    return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
-
-
 def _hub_id_or_folder(text: str, info: ValidationInfo) -> str:
-    folder = (config_folder(info) / text).absolute()
-    return str(folder) if folder.exists() or text.startswith((".", "/")) else text
+    folder = beside(config_folder(info), Path(text)).absolute()
+    try:
+        return str(folder) if text.startswith((".", "/", "~")) or folder.exists() else text
+    except OSError as error:
+        raise ValueError(f"cannot look for a folder of this name: {error.strerror}") from None
 
 
 class ReplicaConfig(Section):
-    url: Annotated[str, AfterValidator(_base_url)]
+    url: Annotated[str, AfterValidator(replica_url)]
     """The server's address, with or without a scheme or `/v1`."""
     api: Api | None = None
     """Overrides the model's `api`."""

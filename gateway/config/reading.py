@@ -9,8 +9,9 @@ from pydantic import BaseModel, SecretStr
 from pydantic.fields import FieldInfo
 
 from gateway.config.annotations import alternatives, choices_of, item_of, section_of, sections
-from gateway.config.document import Unquoted
+from gateway.config.document import AMBIGUOUS_WORDS, Unquoted
 from gateway.config.faults import Fault, KeyPath, closest
+from gateway.config.keys import KeyConfig
 from gateway.config.schema import Config
 from gateway.config.variables import substitute
 
@@ -55,6 +56,10 @@ class Reader:
             name = str(key)
             if kind is None or SecretStr in alternatives(kind):
                 self.masks[*path, name] = _first_word(name) if kind else "…"
+            # In braces, `a:1` is a key without a value, and so is the 7 of `a: 0,7`.
+            if kind is Any and value is None and (":" in name or name.isdigit()):
+                advice = "put a space after a colon, and a point in a decimal number"
+                self._report((*path, name), f"a name without a value; {advice}")
             mapping[name] = self.read(value, kind or Any, (*path, name))
         return mapping
 
@@ -71,13 +76,15 @@ class Reader:
                 value = self.read(value, field.annotation, (*path, name))
                 if value != "" or not _empty_means_default(field):
                     settings[name] = value
+            elif section is KeyConfig and name == "models":
+                # Deleting the last item of the list must not allow every model.
+                self._report((*path, name), "expected a list: [] for none; leave it out for all")
         return settings
 
     def _scalar(self, written: str, annotation: Any, path: KeyPath) -> object:
         text, problems = substitute(written, self._environment)
-        if problems:
-            self.faults += (Fault(path, problem) for problem in problems)
-            self.explained.add(path)
+        for problem in problems:
+            self._report(path, problem)
         text = str(text)
         kinds = alternatives(annotation)
         if SecretStr in kinds:
@@ -88,12 +95,18 @@ class Reader:
             return text.lower()
         if not isinstance(written, Unquoted):
             return text
+        if annotation is Any and text.lower() in AMBIGUOUS_WORDS:
+            self._report(path, f"write true or false for a switch, or quote `{text}` for text")
         if _INTEGER.fullmatch(text):
             return int(text)
         if _DECIMAL.fullmatch(text):
             return float(text)
         # Validation would take `port: true` for 1.
         return text if int in kinds or float in kinds else _BOOLEANS.get(text.lower(), text)
+
+    def _report(self, path: KeyPath, message: str) -> None:
+        self.faults.append(Fault(path, message))
+        self.explained.add(path)
 
     def _unknown(self, name: str, section: type[BaseModel], path: KeyPath) -> None:
         known = section.model_fields

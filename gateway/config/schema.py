@@ -2,8 +2,9 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
+from gateway.config.addresses import listening_host, web_origin
 from gateway.config.cache import CacheConfig, RedisConfig
 from gateway.config.keys import KeyConfig
 from gateway.config.models import ModelConfig
@@ -12,7 +13,7 @@ from gateway.config.values import Count, Duration, RelativePath, Section, Size
 
 
 class ServerConfig(Section):
-    host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
+    host: Annotated[str, AfterValidator(listening_host)] = "127.0.0.1"
     """The address to listen on."""
     port: Annotated[int, Field(ge=0, le=65535)] = 4000
     """The port to listen on."""
@@ -24,7 +25,7 @@ class ServerConfig(Section):
     """A stream that has been silent for this long gets a keep-alive."""
     shutdown_grace: Duration = 120
     """How long answers under way may take to finish after SIGTERM."""
-    cors_origins: list[str] = []
+    cors_origins: list[Annotated[str, AfterValidator(web_origin)]] = []
     """Web origins that may call the gateway from a browser; `*` for any."""
 
 

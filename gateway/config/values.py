@@ -16,6 +16,7 @@ from pydantic import (
 
 _QUANTITY = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*([a-z]*)")
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_MAX_DAYS = 36500  # Redis refuses expiry times that overflow.
 _BYTES = {"": 1, "b": 1} | {
     prefix + suffix: 1024**power
     for power, prefix in enumerate("kmg", start=1)
@@ -47,7 +48,10 @@ def _quantity(value: object, units: dict[str, Any], expected: str) -> float:
 
 
 def _seconds(value: object) -> float:
-    return _quantity(value, _SECONDS, "a duration such as 500ms, 30s, 5m, 1h or 30")
+    seconds = _quantity(value, _SECONDS, "a duration such as 500ms, 30s, 5m, 1h or 30")
+    if seconds > _MAX_DAYS * _SECONDS["d"]:
+        raise ValueError(f"expected at most {_MAX_DAYS}d")
+    return seconds
 
 
 def _bytes(value: object) -> float:
@@ -70,8 +74,11 @@ def _beside_config(path: Path, info: ValidationInfo) -> Path:
     return beside(config_folder(info), path)
 
 
-_NUMBER_OR_TEXT = WithJsonSchema({"type": ["number", "string"]})
-Duration = Annotated[float, Field(gt=0), BeforeValidator(_seconds), _NUMBER_OR_TEXT]
-Size = Annotated[int, Field(gt=0), BeforeValidator(_bytes), _NUMBER_OR_TEXT]
+def _described_as(kind: str) -> WithJsonSchema:
+    return WithJsonSchema({"type": ["number", "string"], "x-kind": kind})
+
+
+Duration = Annotated[float, Field(gt=0), BeforeValidator(_seconds), _described_as("duration")]
+Size = Annotated[int, Field(gt=0), BeforeValidator(_bytes), _described_as("size")]
 Count = Annotated[int, Field(ge=1)]
 RelativePath = Annotated[Path, AfterValidator(_beside_config)]

@@ -114,6 +114,8 @@ class ConfigWatcher:
         return self._current if self._path.is_fifo() else self._load(self._path)
 
     def _accept(self, config: Config) -> None:
+        if self._current.keys and not config.keys:
+            logger.warning("%s has no keys any more: every client is let in.", self._path)
         self._current = config
         state = self.state
         state.loaded_at = time.time()
