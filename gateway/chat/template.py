@@ -1,6 +1,7 @@
 """A model's chat template: from an OpenAI chat body to the prompt."""
 
 import re
+import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
@@ -35,8 +36,9 @@ SPECIAL_TOKEN_NAMES = tuple(
 _DEFAULT_LIMITS = Limits()
 _SAMPLE_SECONDS = 1.0
 _MAX_MESSAGE = 1000
-# The same text as in transformers, for templates that look at a message's length or its end.
-_CONTINUE_HERE = "CONTINUE_FINAL_MESSAGE_TAG "
+# Shaped as in transformers, for templates that look at a message's length or its end, but random
+# so that no message holds it.
+_CONTINUE_HERE = f"CONTINUE_{secrets.token_hex(7).upper()}TAG "
 
 
 class RenderTooSlow(Exception):

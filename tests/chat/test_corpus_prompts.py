@@ -76,12 +76,12 @@ def texts_of(fields):
         yield from [content] if isinstance(content, str) else (part["text"] for part in content)
 
 
-def prompt(name, *turns, **fields):
+def prompt(name, *turns, repair=True):
     """Each turn is its own text, and begins with its role."""
     messages = [{"role": turn.split()[0], "content": turn} for turn in turns]
     # Some templates are the variant for tools, and take nothing else.
     tools = CONVERSATIONS["openai_call_id"]["tools"]
-    return template(name).render({"messages": messages, "tools": tools, **fields}).text
+    return template(name, repair).render({"messages": messages, "tools": tools}).text
 
 
 def test_the_corpus_is_whole():
@@ -127,12 +127,12 @@ def test_no_instruction_is_lost_wherever_it_stands(name, role):
 
 
 @every_template
-def test_a_later_instruction_leaves_the_earlier_turns_alone(name):
-    history = ["user A", "system B", "assistant C", "user D"]
-    one, other = (prompt(name, *history, last) for last in ("system E", "system F"))
-    shared = one[: one.index("user D")]
-    assert other.startswith(shared)
-    assert "system E" not in shared
+def test_no_repair_moves_a_late_instruction_into_earlier_turns(name):
+    turns = ["user A", "system B", "assistant C", "user D", "system E"]
+    text = prompt(name, *turns)
+    if sorted(turns, key=text.index) != turns:
+        # The template itself gathers system messages at the top.
+        assert text == prompt(name, *turns, repair=False)
 
 
 @every_template
