@@ -5,15 +5,13 @@ from pathlib import Path
 
 from gateway.access import Access
 from gateway.chat.files import ModelFiles, ModelFilesError, load_model_files
-from gateway.chat.syntax.formats import FORMATS
-from gateway.config.faults import KeyPath, did_you_mean
+from gateway.config.faults import KeyPath
 from gateway.config.loading import load_config
 from gateway.config.models import ModelConfig
 from gateway.config.schema import Config
 from gateway.observe.observer import TracingUnavailable, check_tracing
 
-_TOOL_FORMATS = ("auto", "prompt", *FORMATS)
-_ESSENTIAL_FIELDS = ("messages", "prompt", "input")
+_ESSENTIAL_FIELDS = frozenset({"messages", "prompt", "input"})
 
 
 class Loader:
@@ -40,7 +38,8 @@ class Loader:
             yield ("keys",), str(error)
         files: list[ModelFiles] = []
         for name, model in config.models.items():
-            yield from _setting_faults(name, model)
+            for field in _ESSENTIAL_FIELDS.intersection(model.drop_params):
+                yield ("models", name, "drop_params"), f"no request can do without {field!r}"
             local = _without_hub_files(model)
             if not (local.tokenizer or local.chat_template):
                 continue
@@ -51,16 +50,6 @@ class Loader:
                 setting = "chat_template" if is_template else "tokenizer"
                 yield ("models", name, setting), str(error).removeprefix(f"{setting}: ")
         self.files = files
-
-
-def _setting_faults(name: str, model: ModelConfig) -> Iterator[tuple[KeyPath, str]]:
-    if isinstance(model.tool_format, str) and model.tool_format not in _TOOL_FORMATS:
-        advice = did_you_mean(model.tool_format, _TOOL_FORMATS)
-        expected = ", ".join(_TOOL_FORMATS)
-        yield ("models", name, "tool_format"), f"expected one of {expected}{advice}"
-    for field in _ESSENTIAL_FIELDS:
-        if field in model.drop_params:
-            yield ("models", name, "drop_params"), f"no request can do without {field!r}"
 
 
 def _without_hub_files(model: ModelConfig) -> ModelConfig:

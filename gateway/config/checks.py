@@ -68,8 +68,7 @@ def _tool_formats(data: object) -> Iterator[Fault]:
     known = ["auto", "prompt", *FORMATS]
     for path, name in find(data, "models.*.tool_format", str):
         if name not in known:
-            hint = did_you_mean(name, known) or f"; the names are {', '.join(known)}"
-            yield Fault(path, f"no tool format has this name{hint}")
+            yield Fault(path, f"expected one of {', '.join(known)}{did_you_mean(name, known)}")
     for path, name in find(data, "models.*.drop_params.#", str):
         if name in ("messages", "prompt", "model"):
             yield Fault(path, f"`{name}` cannot be dropped: no request works without it")

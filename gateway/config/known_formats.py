@@ -1,6 +1,6 @@
 """The tool-call formats that need no description in the config."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from gateway.config.tool_format import ToolFormatConfig
 
@@ -134,5 +134,3 @@ FORMATS: Mapping[str, ToolFormatConfig] = {
         argument=['<atem:parameter name="{key}">{value}</atem:parameter>\n'],
     ),
 }
-
-FORMAT_NAMES: Collection[str] = tuple(FORMATS)

@@ -11,6 +11,5 @@ their next step. That is why the cuts in a stream never matter. They write event
 
 from gateway.chat.syntax.detect import detect_syntax
 from gateway.chat.syntax.plan import Plan, Syntax
-from gateway.config.known_formats import FORMAT_NAMES
 
-__all__ = ["FORMAT_NAMES", "Plan", "Syntax", "detect_syntax"]
+__all__ = ["Plan", "Syntax", "detect_syntax"]

@@ -12,7 +12,6 @@ from gateway.config.tool_format import PLACEHOLDER
 
 _SPACE = r"\s{0,256}"
 _WORD = r"[\w.:/-]{1,128}"
-_KEY = r'[^<>"/\n][^<>"\n]{0,127}'
 _PIECE = re.compile(rf"{PLACEHOLDER.pattern}|(\s+)|.", re.DOTALL)
 _GROUP_NAME = re.compile(r"\(\?P<\w+>")
 _NOTHING = "(?!)"
@@ -47,12 +46,18 @@ def loose(text: str) -> Pattern:
         field, space = piece.groups()
         closed = not (field or space)
         if field:
-            run = _KEY if field == "key" else _WORD
+            run = _key(text[piece.end() :]) if field == "key" else _WORD
             atoms.append(run if field in captured else f"(?P<{field}>{run})")
             captured.add(field)
         else:
             atoms.append(_SPACE if space else re.escape(piece[0]))
     return Pattern(tuple(atoms), closed)
+
+
+def _key(following: str) -> str:
+    """A key may have spaces and signs in it, but not the one that ends it."""
+    ends = re.escape('<>"\n' + following.lstrip()[:1])
+    return f"[^/{ends}][^{ends}]{{0,127}}"
 
 
 class Found(NamedTuple):

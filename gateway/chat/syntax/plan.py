@@ -99,6 +99,11 @@ class Syntax:
         self._without_tools = Grammar(reasoning)
         self._with_tools = Grammar(reasoning, self._config, turn_ends)
 
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """All that a parser may need to see in this model's output."""
+        return (self._with_tools if self.tool_format else self._without_tools).markers
+
     def plan(self, fields: Json) -> Plan:
         choice = fields.get("tool_choice") or "auto"
         if not fields.get("tools"):

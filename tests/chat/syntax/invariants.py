@@ -78,11 +78,4 @@ def check(name, text, cuts, *, tool_choice="auto", in_reasoning=False, reason="s
         assert all(isinstance(json.loads(arguments), dict) for _, arguments in whole.calls)
 
     given = whole.content + whole.reasoning + "".join(map("".join, whole.calls))
-    # A call that is an object may have members other than its name and arguments, such as an id.
-    if not (whole.calls and "{" in text and _has_other_members(text)):
-        assert given.count(TRACER) >= text.count(TRACER)
-    return whole
-
-
-def _has_other_members(text):
-    return False
+    assert given.count(TRACER) == text.count(TRACER)

@@ -163,7 +163,7 @@ def test_an_operator_can_describe_a_format(description, text):
     ("description", "cause"),
     [
         ("hermez", "did you mean `hermes`"),
-        ("x", "the names are auto, prompt, hermes"),
+        ("x", "expected one of auto, prompt, hermes"),
         ("around_all: '<calls>'", "{calls} once"),
         ("around_each: '{call}{call}'", "{call} once"),
         ("call: '{arguments} {name}'", "{name} and then {arguments}"),
