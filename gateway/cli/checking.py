@@ -25,7 +25,8 @@ _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
 def check(config: Config, path: Path, offline: bool) -> bool:
     """Print the findings. True if none is a fault."""
     logging.disable()  # The findings say it all.
-    sections = {str(path): [("ok", "The config is valid.")], **asyncio.run(_find(config, offline))}
+    sections: dict[str, list[Finding]] = {str(path): [("ok", "The config is valid.")]}
+    sections |= asyncio.run(_find(config, offline))
     for title, findings in sections.items():
         click.echo(title)
         for level, text in findings:

@@ -36,7 +36,7 @@ def config_for_backends(urls: tuple[str, ...], tokenizer: str | None, loader: Lo
 
 
 def _literal(text: str) -> str:
-    return text.replace("${", "$${")
+    return text.replace("$", "$$")
 
 
 def _base_url(url: str) -> str:

@@ -68,7 +68,7 @@ def _go_by_the_config(model: Model) -> dict[str, str]:
         if (apis := _OPENAI_APIS.get(own.api or shared.api)) and not engine.startswith("triton"):
             name = own.model or shared.model or model.name
             engine = "generic" if engine == "auto" else engine
-            replica.capabilities = Capabilities(frozenset(apis), engine, name)
+            replica.health.capabilities = Capabilities(frozenset(apis), engine, name)
     return unreached
 
 

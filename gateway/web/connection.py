@@ -130,7 +130,7 @@ class HttpConnection(asyncio.Protocol):
             return
         url, version = httptools.parse_url(self._url), parser.get_http_version()
         path = (url.path or b"/").decode("latin-1")
-        scope = {
+        scope: dict[str, Any] = {
             "type": "http",
             "asgi": _ASGI,
             "http_version": version,

@@ -30,8 +30,8 @@ class Carrier(Protocol):
 class Exchange:
     __slots__ = (
         "_body",
-        "_carrier",
         "_cancels",
+        "_carrier",
         "_chunked",
         "_delivered",
         "_head",
