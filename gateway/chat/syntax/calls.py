@@ -26,7 +26,7 @@ class _Envelope:
 
     name: str | None = None
     early_arguments: str | None = None  # Those that came before the name.
-    has_other_keys: bool = False
+    other_keys: int = 0
     called: bool = False
 
 
@@ -55,7 +55,14 @@ class CallRun:
         self._open: set[str] = set()  # Fences and brackets whose end belongs to the run.
         self.called = False
         self.saw_marker = False
-        self.end = scanner.consumed  # What was consumed beyond this is text after all.
+        self._start = self._end = scanner.consumed  # What lies beyond the end is text after all.
+        self._strays: list[tuple[int, int]] = []  # So are these parts of a call's object.
+
+    def left_over(self, text: str) -> str:
+        """Of the `text` that `read` consumed, what belongs to no call."""
+        spans = [span for span in self._strays if span[1] <= self._end]
+        spans.append((self._end, self._start + len(text)))
+        return "".join(text[start - self._start : end - self._start] for start, end in spans)
 
     def read(self) -> Reading[None]:
         scanner = self._scanner
@@ -66,13 +73,13 @@ class CallRun:
                 if not (yield from self._call(found)):
                     return
                 self.called = True
-                self.end = scanner.consumed
+                self._end = scanner.consumed
             elif found.kind == "stop":
                 return
             else:
                 scanner.skip(len(found.text))
                 if self._closes(found) and self.called:
-                    self.end = scanner.consumed
+                    self._end = scanner.consumed
 
     def _closes(self, found: Found) -> bool:
         """Take note of markup. Returns whether it is the end of something."""
@@ -160,15 +167,19 @@ class CallRun:
                 scanner.skip(1)
                 depth -= character == "}"
                 continue
+            start, other_keys = scanner.consumed, envelope.other_keys
             key = yield from self._key()
             if key == "function" and (yield from scanner.ahead()) == "{":
                 scanner.skip(1)
                 depth += 1
             elif key is None or not (yield from self._member(key, envelope)):
+                self._strays.append((start, scanner.consumed))
                 break
+            elif envelope.other_keys > other_keys:
+                self._strays.append((start, scanner.consumed))
         if envelope.called or envelope.name is None:
             return envelope.called
-        without_arguments = self._marked and not depth and not envelope.has_other_keys
+        without_arguments = self._marked and not depth and not envelope.other_keys
         return without_arguments and self._whole_call(envelope.name, "{}")
 
     def _key(self) -> Reading[str | None]:
@@ -200,7 +211,7 @@ class CallRun:
             envelope.called = self._whole_call(name, envelope.early_arguments)
             return True
         if key not in _BOOKKEEPING:
-            envelope.has_other_keys = True
+            envelope.other_keys += 1
             if not self._marked:
                 return False
         return (yield from self._literals.collect()) is not None

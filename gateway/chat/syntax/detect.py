@@ -67,7 +67,8 @@ def detect_syntax(
     history = None
     prints_history = writes_calls and result_role == "tool"
     if call_format and (describes_tools or (probe.prints_tools and not prints_history)):
-        history = History(None if writes_calls else call_format[1], result_role)
+        as_messages = not writes_calls and probe.prints_metadata()
+        history = History(None if writes_calls else call_format[1], result_role, as_messages)
     return Syntax(
         reasoning_format=probe.reasoning_format,
         call_format=call_format,
@@ -115,12 +116,12 @@ class _Probe:
 
     def result_role(self, knows_tools: bool) -> str:
         """The role under which the model expects to see a tool's result."""
-        if "observation" in self._source and self._prints_metadata():
+        if "observation" in self._source and self.prints_metadata():
             return "observation"
         result = {"role": "tool", "tool_call_id": _ID, "content": _RESULT}
         return "tool" if knows_tools and _RESULT in self._conversation(_CALLING, result) else "user"
 
-    def _prints_metadata(self) -> bool:
+    def prints_metadata(self) -> bool:
         """GLM-4's templates know no `tool_calls`. A call is a message, its name the `metadata`."""
         call = {"role": "assistant", "metadata": _NAME, "content": _ARGUMENTS}
         return f"{_NAME}\n{_ARGUMENTS}" in self._conversation(call)
@@ -134,7 +135,7 @@ class _Probe:
     def call_format(self) -> NamedFormat | None:
         if self.writes_calls:
             return self._format_that_reads_the_call()
-        if self._prints_metadata():
+        if self.prints_metadata():
             return "glm4", FORMATS["glm4"]
         return self._format_in_the_instructions()
 

@@ -233,12 +233,11 @@ class Parser:
         return False
 
     def _read_run(self, run: CallRun) -> Reading[tuple[str, str]]:
-        """Returns the text that it consumed, and the end of that which belongs to no call."""
-        start = self._scanner.consumed
+        """Returns the text that it consumed, and the part of that which belongs to no call."""
         self._scanner.start_recording()
         yield from run.read()
         text = self._scanner.stop_recording()
-        return text, text[run.end - start :]
+        return text, run.left_over(text)
 
     def _new_run(self, sink: CallSink, unmarked_sink: Draft | None = None) -> CallRun:
         grammar = self._grammar.calls

@@ -96,6 +96,8 @@ class History:
 
     call_format: ToolFormatConfig | None  # None where the template writes calls itself.
     result_role: str
+    # Whether a call is a message of its own, with the tool's name as its `metadata`.
+    calls_as_messages: bool = False
 
     def rewrite(self, messages: list[Json]) -> list[Json]:
         rewritten: list[Json] = []
@@ -105,6 +107,9 @@ class History:
             is_result = message["role"] == "tool"
             if is_result:
                 message = self._result(message)
+            elif self.calls_as_messages and message.get("tool_calls"):
+                *earlier, message = _with_calls_as_messages(message)
+                rewritten += earlier
             elif self.call_format and message.get("tool_calls"):
                 message = _with_calls_as_text(message, self.call_format)
             if after_result and message["role"] == self.result_role == "user":
@@ -124,12 +129,23 @@ class History:
 
 
 def _with_calls_as_text(message: Json, config: ToolFormatConfig) -> Json:
+    rest, calls = _split_off_calls(message)
+    return {**rest, "content": _joined(rest.get("content"), write_calls(config, calls), "\n")}
+
+
+def _with_calls_as_messages(message: Json) -> list[Json]:
+    rest, calls = _split_off_calls(message)
+    written = [
+        {"role": "assistant", "metadata": name, "content": _json(arguments)}
+        for name, arguments in calls
+    ]
+    return [rest, *written] if rest.get("content") else written
+
+
+def _split_off_calls(message: Json) -> tuple[Json, list[tuple[str, Json]]]:
     functions = (call["function"] for call in message["tool_calls"])
-    text = write_calls(
-        config, [(each["name"], _object(each.get("arguments"))) for each in functions]
-    )
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
-    return {**rest, "content": _joined(message.get("content"), text, "\n")}
+    return rest, [(each["name"], _object(each.get("arguments"))) for each in functions]
 
 
 def _object(arguments: object) -> Json:

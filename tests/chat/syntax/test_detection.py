@@ -89,6 +89,19 @@ def test_a_template_that_writes_no_calls_goes_by_its_instructions(instructions, 
     assert earlier_call in prompt_of(template, syntax, LOOP)
 
 
+def test_a_template_whose_calls_are_messages_gets_them_as_such():
+    text = source().replace("{{ m.role }}", "{{ m.role }}{{ m.metadata }}") + "{# observation #}"
+    template = ChatTemplate(text)
+    syntax = detected(template)
+    assert syntax.tool_format == "glm4"
+    assert prompt_of(template, syntax, LOOP).split("<|turn|>")[3:7] == [
+        'assistantf\n{"s": "x"}<|over|>',
+        "assistantg\n{}<|over|>",
+        "observation\nOne.<|over|>",
+        "observation\nTwo.<|over|>",
+    ]
+
+
 @pytest.mark.parametrize(
     ("opening", "name"), [("", None), ("<think></think>", "think"), ("[THINK][/THINK]", "mistral")]
 )

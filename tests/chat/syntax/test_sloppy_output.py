@@ -128,6 +128,21 @@ def test_text_around_and_between_calls_is_kept():
     assert answer.values == [F, F]
 
 
+@pytest.mark.parametrize(
+    ("text", "content"),
+    [
+        (f"<tool_call>{OBJECT[:-1]}\nDone now.", "Done now."),
+        (f'{OBJECT[:-1]} "Done', '"Done'),
+        (f'<tool_call>{OBJECT[:-1]}, "n": 1}}</tool_call>', '"n": 1'),
+        (f'<tool_call>{{"why": "To see.", {OBJECT[1:]}</tool_call>', '"why": "To see."'),
+        (f'<tool_call>{OBJECT[:-1]}, "id": "abc"}}</tool_call>', ""),
+    ],
+)
+def test_what_strays_into_a_calls_object_is_kept(text, content):
+    answer = read("hermes", text)
+    assert (answer.content, answer.values) == (content, [F])
+
+
 def test_a_call_without_markers_counts_where_it_ends_the_answer():
     answer = read("llama3_json", f"Let me look. {OBJECT}\n")
     assert (answer.content, answer.values) == ("Let me look.", [F])
