@@ -35,7 +35,7 @@ _PRESCALED_ROPE = ("su", "longrope", "llama3", "yarn", "deepseek_yarn", "deepsee
 class ModelFiles:
     template: ChatTemplate | None
     tokenizer: Tokenizer | None
-    bos_token: str | None
+    bos_token: str | None  # Or the several tokens with which the tokenizer begins a text.
     adds_bos: bool | None  # Whether a server with this tokenizer puts BOS before a prompt.
     end_tokens: tuple[str, ...]
     end_token_ids: tuple[int, ...]
@@ -106,11 +106,12 @@ def load_model_files(
     end_tokens, end_ids = _end_tokens(texts, generation.get("eos_token_id"), tokenizer, listed)
     hashes = {path: fingerprint(content) for path, content in folder.files.items()}
     identity = json.dumps([hashes, sources, special, config.control_tokens], sort_keys=True)
+    prefix = tokenizer.prefix() if tokenizer else ""
     return ModelFiles(
         template=template,
         tokenizer=tokenizer,
-        bos_token=special.get("bos_token"),
-        adds_bos=_adds_bos(tokenizer, special.get("bos_token"), settings),
+        bos_token=prefix or special.get("bos_token"),
+        adds_bos=bool(prefix) if tokenizer else _flag(settings.get("add_bos_token")),
         end_tokens=end_tokens,
         end_token_ids=end_ids,
         context_length=_context_length(model_config, settings),
@@ -222,14 +223,8 @@ def _named_templates(field: Any, origin: str) -> dict[str, str]:
     return field
 
 
-def _adds_bos(tokenizer: Tokenizer | None, bos_token: str | None, settings: Json) -> bool | None:
-    if tokenizer:
-        plain, full = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=True)
-        if bos_token:
-            return full != plain and full[:1] == [tokenizer.token_id(bos_token)]
-        return full[: len(plain)] != plain
-    stated = settings.get("add_bos_token")
-    return stated if isinstance(stated, bool) else None
+def _flag(value: object) -> bool | None:
+    return value if isinstance(value, bool) else None
 
 
 def _end_tokens(

@@ -1,5 +1,6 @@
 """Joins a model's template to its tool and reasoning syntax."""
 
+import re
 from dataclasses import dataclass
 
 from gateway.chat.files import ModelFiles
@@ -8,6 +9,9 @@ from gateway.chat.template import ChatTemplate
 from gateway.config.tool_format import ToolFormatConfig
 from gateway.core.backend import Templating
 from gateway.core.parameters import Json
+
+# For a template that spells its BOS out, and comes without the files that would name it.
+_USUAL_BOS = ("<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>", "<｜begin▁of▁sentence｜>")
 
 
 @dataclass(slots=True)
@@ -23,6 +27,9 @@ class Prompter:
     ) -> None:
         self._files = files
         self._template = template
+        spellings = (files.bos_token,) if files.bos_token else _USUAL_BOS
+        # Some templates let blank lines slip out before it.
+        self._bos = re.compile(rf"\s*(?:{'|'.join(map(re.escape, spellings))})")
         self.syntax = detect_syntax(
             lambda fields: template.render(fields).text, template.source, tool_format
         )
@@ -36,7 +43,7 @@ class Prompter:
         text += plan.prompt_suffix(text)
         files = self._files
         templating = Templating(
-            bos=files.bos_token if files.bos_token and text.startswith(files.bos_token) else "",
+            bos=self._leading_bos(text),
             tokenizer_adds_bos=files.adds_bos,
             end_token_ids=() if fields.get("ignore_eos") else files.end_token_ids,
             images=rendered.images,
@@ -44,3 +51,7 @@ class Prompter:
             guided_by="tool_choice" if forced_call else "response_format",
         )
         return ChatPrompt(text, templating, plan)
+
+    def _leading_bos(self, text: str) -> str:
+        found = self._bos.match(text)
+        return found.group() if found else ""

@@ -15,7 +15,6 @@ from gateway.chat.budget import OutOfRoom, OutOfTime
 from gateway.chat.escaping import MarkerGuard
 from gateway.chat.habits import (
     SAMPLE_TOOL,
-    CallIds,
     Habits,
     Sampler,
     fitting_sampler,
@@ -107,8 +106,6 @@ class ChatTemplate:
         self._with_tools = self._study(compiled[for_tools], for_tools, [SAMPLE_TOOL])
         variants = [variant for variant in (self._plain, self._with_tools) if variant]
 
-        # The shape that ids of calls must have.
-        self.call_ids: CallIds = self._with_tools.habits.call_ids
         self.markers = self._find_markers(list(compiled), variants, tokenizer, added_tokens or {})
         ends = (end_of_turn(variant.sampler, self.markers) for variant in variants)
         self.end_of_turn = next(filter(None, ends), None)

@@ -46,6 +46,12 @@ class Tokenizer:
     def count(self, text: str, add_special_tokens: bool = False) -> int:
         return len(self._encode(text, add_special_tokens))
 
+    def prefix(self) -> str:
+        """The special tokens that are added before a text: a BOS, several tokens, or none."""
+        plain, full = self.encode("a"), self.encode("a", add_special_tokens=True)
+        count = full.index(plain[0]) if plain else 0
+        return "".join(self.token(token_id) or "" for token_id in full[:count])
+
     def encode_inputs(
         self, inputs: list[str] | list[tuple[str, str]], max_length: int | None
     ) -> list[Encoded]:
