@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=config.schema.json
 # `gateway serve` reads this file, and applies edits while it runs. `gateway check` tests it.
 # ${NAME} is an environment variable; ${NAME:-text} gives it a default.
 # Paths are relative to this file.
