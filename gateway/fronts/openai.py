@@ -59,6 +59,19 @@ def finish_fields(finish: Finish) -> Json:
     return {"finish_reason": finish.reason, "stop_reason": finish.matched}
 
 
+def _counts_first(events: list[Event]) -> list[Event]:
+    """A running count follows the text that it includes, and belongs in that text's chunk."""
+    ordered: list[Event] = []
+    start = 0
+    for event in events:
+        if type(event) is Usage:
+            ordered.insert(start, event)
+            start = len(ordered)
+        else:
+            ordered.append(event)
+    return ordered
+
+
 class OpenAIEncoder(ABC):
     """The envelope, usage, log-probabilities and unknown fields. Subclasses write the choices."""
 
@@ -114,7 +127,7 @@ class OpenAIEncoder(ABC):
 
     def feed(self, events: list[Event]) -> bytes:
         if self._live_usage:
-            self._usage = next((e for e in reversed(events) if type(e) is Usage), self._usage)
+            events = _counts_first(events)
         chunks = []
         for event in events:
             if type(event) is Text and event.choice in self._plain and not self._attached:

@@ -33,8 +33,9 @@ class Translation:
         self.model = model
         self.request = request
         self.adapter = adapter
-        if request.api == "triton" and request.fields.get("lora_name") in model.adapters():
-            self.adapter = request.fields["lora_name"]
+        named = request.api == "triton" and request.fields.get("lora_name")
+        if named and named in model.adapters():
+            self.adapter = named
         self.refusal: InvalidRequest | None = None
         self._routes: dict[Backend, Route | None] = {}
         self._chat: ChatPrompt | None = None

@@ -70,6 +70,7 @@ def test_a_stop_string_ends_the_text(gateway, replicas, front, model, stream):
 
 
 @every_model
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # The SDK's, about completions.
 def test_the_sdk_reads_chat_and_completions(gateway, model):
     client, hi = gateway.openai, [user("Hi")]
     whole = client.chat.completions.create(model=model, messages=hi)

@@ -201,7 +201,7 @@ def test_a_relay_keeps_the_answers_unknown_fields(gateway, replicas):
 
 
 def test_a_relayed_stream_keeps_its_unknown_fields(gateway, replicas):
-    chunk = b'data: {"id":"i","choices":[{"index":0,"delta":{"content":"a"},"token_ids":[7]}],"x":1}\n\n'
+    chunk = b'data: {"id":"i","choices":[{"delta":{"content":"a"},"token_ids":[7]}],"x":1}\n\n'
     replicas["vllm"].script(Raw(chunk), "b")
     first = ask(gateway, "chat", "vllm", stream=True).documents[0]
     assert (first["id"], first["x"], first["choices"][0]["token_ids"]) == ("i", 1, [7])
@@ -216,4 +216,4 @@ def test_continuous_usage_counts_up(gateway, model):
     running = {"include_usage": True, "continuous_usage_stats": True}
     answer = ask(gateway, "chat", model, stream=True, stream_options=running)
     counts = [document["usage"]["completion_tokens"] for document in answer.documents]
-    assert (counts, counts[-1]) == (sorted(counts), 4)
+    assert counts == [1, 2, 3, 4, 4, 4]

@@ -1,0 +1,141 @@
+"""What the probes learn from each kind of server, and what they say when the config is wrong."""
+
+import pytest
+
+from gateway.backends.probing import ReplicaProber, held_models
+from gateway.config.models import ModelConfig
+from gateway.config.schema import Config
+from gateway.core.errors import ReplicaError, ReplicaLoading
+from gateway.core.http import Endpoint
+from gateway.transport import create_transport
+from tests.support.replicas import (
+    ChatOnly,
+    CompletionsOnly,
+    Generic,
+    LlamaCpp,
+    Ollama,
+    Response,
+    Server,
+    SGLang,
+    Triton,
+    TritonEnsemble,
+    TritonLlmApi,
+    TritonVllm,
+    Vllm,
+)
+
+BOTH = {"chat", "completions"}
+
+
+@pytest.fixture
+async def network():
+    transport = create_transport(Config())
+    yield transport
+    await transport.close()
+
+
+@pytest.fixture
+def prober(stage, network):
+    def make(server, name="smol", **settings):
+        model = ModelConfig(backends=[stage.start(server).url], **settings)
+        return ReplicaProber(network, name, model, Endpoint(server.url), model.backends[0])
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("make", "engine", "apis", "model"),
+    [
+        (Vllm, "vllm", BOTH, "smol"),
+        (lambda: Vllm("org/name", has_template=False), "vllm", {"completions"}, "org/name"),
+        (lambda: Vllm(routes=()), "vllm", set(), "smol"),
+        (LlamaCpp, "llama.cpp", BOTH, "smol"),
+        (SGLang, "sglang", BOTH, "smol"),
+        (Ollama, "ollama", BOTH, "smol:latest"),
+        (Generic, "generic", BOTH, "smol"),
+        (ChatOnly, "generic", {"chat"}, "smol"),
+        (CompletionsOnly, "generic", {"completions"}, "smol"),
+        (TritonVllm, "triton-vllm", {"triton"}, "smol"),
+        (TritonEnsemble, "triton-trtllm", {"triton"}, "ensemble"),
+        (TritonLlmApi, "triton-llmapi", {"triton"}, "tensorrt_llm"),
+        (lambda: Triton(inputs={"input_ids": "INT64"}), "triton", {"kserve"}, "smol"),
+    ],
+)
+async def test_a_server_is_recognised_without_generating(prober, make, engine, apis, model):
+    server = make()
+    probe = prober(server)
+    known = await probe.identify()
+
+    assert (known.engine, known.apis, known.model) == (engine, apis, model)
+    assert await probe.check(known) is known
+    assert server.requests == []
+
+
+@pytest.mark.parametrize("adds_bos", [False, True])
+async def test_llama_cpp_tells_its_template_its_context_and_its_bos(prober, adds_bos):
+    known = await prober(LlamaCpp(template="T", context=99, adds_bos=adds_bos)).identify()
+    assert (known.template.source, known.context_length, known.adds_bos) == ("T", 99, adds_bos)
+
+
+async def test_an_adapter_may_be_the_configured_model(prober):
+    known = await prober(Vllm(adapters=["sql", "law"], context=99), name="sql").identify()
+    assert (known.model, known.adapters, known.context_length) == ("sql", set(), 99)
+
+
+async def test_a_server_without_a_model_list_is_known_by_its_routes(prober):
+    server = ChatOnly()
+    server.route("GET", "/v1/models", server.not_found)
+    assert (await prober(server).identify()).apis == {"chat"}
+
+
+async def test_a_triton_without_metadata_needs_its_engine_set(prober):
+    with pytest.raises(ReplicaError, match="`engine`"):
+        await prober(Server(), api="triton").identify()
+    assert (await prober(Server(), engine="triton-vllm").identify()).apis == {"triton"}
+
+
+async def test_the_steps_of_an_ensemble_are_not_models(prober, network):
+    server, names = TritonEnsemble("whole"), ["preprocessing", "whole"]
+    server.index = lambda: [{"name": name, "state": "READY"} for name in names]
+    server.config = lambda: {"ensemble_scheduling": {"step": [{"model_name": names[0]}]}}
+
+    known = await prober(server).identify()
+    assert (known.model, known.decoupled) == ("whole", False)
+    assert await held_models(network, Endpoint(server.url), 30) == ["whole"]
+
+
+@pytest.mark.parametrize(
+    ("make", "settings", "advice"),
+    [
+        (Vllm, {"model": "other"}, "holds smol, but not other"),
+        (TritonVllm, {"model": "other"}, "holds smol, but not other"),
+        (lambda: Vllm(api_key="k"), {}, "`api_key`"),
+        (lambda: Triton(inputs={"x": "FP32"}), {"api": "triton"}, "`api: kserve`"),
+        (Server, {}, "Check the URL"),
+    ],
+)
+async def test_a_mismatch_is_explained(prober, make, settings, advice):
+    with pytest.raises(ReplicaError, match=advice):
+        await prober(make(), **settings).identify()
+
+
+@pytest.mark.parametrize(
+    "listing", [{"data": [1]}, {"data": 5}, {"data": [{"id": "a", "meta": 1}]}]
+)
+async def test_an_odd_model_list_is_the_replicas_error(prober, listing):
+    server = Generic()
+    server.route("GET", "/v1/models", lambda _: Response(200, listing))
+    with pytest.raises(ReplicaError, match="unknown way"):
+        await prober(server).identify()
+
+
+@pytest.mark.parametrize(
+    ("make", "error"), [(LlamaCpp, ReplicaLoading), (TritonVllm, ReplicaError)]
+)
+async def test_a_check_notices_ill_health(prober, make, error):
+    server = make()
+    probe = prober(server)
+    known = await probe.identify()
+    server.healthy = False
+    with pytest.raises(error):
+        await probe.check(known)
