@@ -23,7 +23,9 @@ def read_one(data: bytes) -> None:
         return
     name, flags, cuts = NAMES[data[0] % len(NAMES)], data[1], list(data[2:4])
     pieces = fragments(name)
-    text = "".join(chr(byte) if byte < 128 else pieces[byte % 128 % len(pieces)] for byte in data[4:])
+    text = "".join(
+        chr(byte) if byte < 128 else pieces[byte % 128 % len(pieces)] for byte in data[4:]
+    )
     options = {
         "tool_choice": ("auto", "auto", "named", "none")[flags & 3],
         "in_reasoning": bool(flags & 4),

@@ -13,10 +13,10 @@ from datetime import datetime
 from pathlib import Path
 
 from gateway.chat.syntax import Syntax, detect_syntax
-from gateway.config.known_formats import FORMATS
 from gateway.chat.syntax.prompting import write_calls
 from gateway.chat.syntax.reasoning import REASONING_FORMATS, Block
 from gateway.chat.template import ChatTemplate
+from gateway.config.known_formats import FORMATS
 from gateway.core.errors import InvalidRequest
 from gateway.core.events import Finish, Text
 from gateway.core.parameters import Json
@@ -80,14 +80,13 @@ class Model:
         parser = self.with_tools.plan(body).parser(row["prompt_tail"], 0)
         events = [Text(0, row["raw"]), Finish(0, "stop")]
         (choice,) = collect(parser.feed(events) if parser else events).choices
-        return row["expected"] == {
-            "content": choice.text.strip() or None,
-            "reasoning": choice.reasoning.strip() or None,
-            "tool_calls": [
-                {"name": call.name, "arguments": json.loads(call.arguments)}
-                for call in choice.calls.values()
-            ],
-        }
+        expected = row["expected"]
+        return (
+            choice.text.strip() == (expected["content"] or "")
+            and choice.reasoning.strip() == (expected["reasoning"] or "")
+            and [(call.name, json.loads(call.arguments)) for call in choice.calls.values()]
+            == [(call["name"], call["arguments"]) for call in expected["tool_calls"]]
+        )
 
 
 def index(corpus: Path) -> Json:

@@ -18,6 +18,7 @@ class Parser:
         "_content",
         "_grammar",
         "_literals",
+        "_overran",
         "_reading",
         "_reasoning",
         "_resting",
@@ -42,6 +43,7 @@ class Parser:
         self._calls = Calls(self._batch, tools)
         block = grammar.block
         self._wrapped = bool(block and block.wrappers and block.always_wraps)
+        self._overran = False  # Whether a call in reasoning has run past the reasoning's end.
         # The prose that is being read, and the same again while nothing of it is held back.
         self._within: tuple[Prose, Stretch] | None = None
         self._resting: tuple[Prose, Stretch] | None = None
@@ -219,11 +221,15 @@ class Parser:
         """Returns whether they ended the reasoning. Those that it goes on from were only plans."""
         scanner, block = self._scanner, self._grammar.block
         assert block is not None
+        if self._overran:  # To read the same text again and again would take quadratic time.
+            self._reasoning.write(scanner.skip(1))
+            return False
         draft = Draft()
         text, rest = yield from self._read_run(self._new_run(draft))
         before, end, after = text.partition(block.end)
         if end:  # An unclosed quote or tag ran on into the answer.
             scanner.put_back(end + after)
+            self._overran = True
         elif draft.runnable and not rest.strip():
             following = yield from scanner.peek(self._grammar.after_draft)
             if following and following.kind == "done":

@@ -14,7 +14,7 @@ from tests.chat.syntax.answers import plan_for, read, syntax_of, tool
 TRACER = "☃"
 # But for these, which are markup whatever they hold.
 _MODELS_OWN_ID = re.compile(r"""(id|type|index)["']*\s*:""")
-_CLOSING_TAG = re.compile(r"(?<=\[)</[^<>]*>")
+_NESTED_TAG = re.compile(r"(?<=\[>\[)<[^<>]*>")
 TOOLS = [
     tool("f", ["s"], s="string", n="integer", o="object", a="array", u=["string", "null"]),
     tool("g"),
@@ -84,4 +84,4 @@ def check(name, text, cuts, *, tool_choice="auto", in_reasoning=False, reason="s
     given = whole.content + whole.reasoning + "".join(map("".join, whole.calls))
     assert given.count(TRACER) <= text.count(TRACER)
     if not _MODELS_OWN_ID.search(text):
-        assert given.count(TRACER) >= _CLOSING_TAG.sub("", text).count(TRACER)
+        assert given.count(TRACER) >= _NESTED_TAG.sub("", text).count(TRACER)

@@ -30,7 +30,10 @@ def starts(plan, text):
 def test_stop_strings_that_hold_text_back_change_nothing(stops):
     text = '<tool_call>{"name":"f","arguments":{"s":"}"}}</tool_call>'
     for cut in range(len(text) + 1):
-        stopper, parser = StopMatcher(stops, ("<|im_end|>",), False), plan_of("hermes").parser("", 0)
+        stopper, parser = (
+            StopMatcher(stops, ("<|im_end|>",), False),
+            plan_of("hermes").parser("", 0),
+        )
         given = [Text(0, text[:cut]), Text(0, text[cut:]), Finish(0, "stop")]
         (choice,) = collect(e for each in given for e in parser.feed(stopper.feed([each]))).choices
 

@@ -12,7 +12,9 @@ from tests.chat.syntax.answers import QUESTION, detected, plan_for, read_at_ever
 from tests.chat.syntax.invariants import TOOLS
 
 JSON_CALL = '{"name": "{{ c.name }}", "arguments": {{ c.arguments | tojson }}}'
-TAGGED = "{% for k, v in c.arguments | items %}<parameter={{ k }}>\n{{ v }}\n</parameter>{% endfor %}"
+TAGGED = (
+    "{% for k, v in c.arguments | items %}<parameter={{ k }}>\n{{ v }}\n</parameter>{% endfor %}"
+)
 UNKNOWN_CALL = "<run {{ c.name }}>{{ c.arguments | tojson }}</run>"
 LOOP = [
     *QUESTION,

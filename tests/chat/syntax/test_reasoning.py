@@ -1,7 +1,15 @@
 import pytest
 
+from gateway.chat.syntax.scanner import Scanner
 from gateway.core.events import Finish, Logprobs, Reasoning, Text, Usage
-from tests.chat.syntax.answers import Answer, events_of, plan_for, read_at_every_cut, syntax_of
+from tests.chat.syntax.answers import (
+    Answer,
+    events_of,
+    plan_for,
+    read,
+    read_at_every_cut,
+    syntax_of,
+)
 from tests.chat.syntax.invariants import TOOLS, plan_of
 
 OPEN = "<|im_start|>assistant\n<think>\n"
@@ -53,6 +61,21 @@ def test_a_call_may_end_the_reasoning(ending):
 def test_a_call_that_was_only_considered_is_not_made(thought):
     answer = read_at_every_cut(plan_of("hermes"), f"{thought}</think>{CALL}", prompt=OPEN)
     assert answer == Answer("", thought, [("g", "{}")], "tool_calls")
+
+
+def test_unclosed_calls_in_reasoning_are_not_read_again_and_again(monkeypatch):
+    reread, put_back = [], Scanner.put_back
+
+    def counting(scanner, text):
+        reread.append(len(text))
+        put_back(scanner, text)
+
+    monkeypatch.setattr(Scanner, "put_back", counting)
+    thought = "<function=f><parameter=s>"
+    text = f"<think>{thought}</think>" * 50
+
+    assert read(plan_of("qwen_xml"), [text]) == Answer(reasoning=thought * 50)
+    assert 0 < sum(reread) < len(text)
 
 
 def test_channels_are_told_apart():
