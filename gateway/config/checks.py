@@ -62,6 +62,7 @@ def cross_check(data: object, files: dict[KeyPath, Path]) -> Iterator[Fault]:
     yield from _replicas(data)
     yield from _headers(data)
     yield from _tool_formats(data)
+    yield from _dropped_fields(data)
 
 
 def _tool_formats(data: object) -> Iterator[Fault]:
@@ -69,8 +70,11 @@ def _tool_formats(data: object) -> Iterator[Fault]:
     for path, name in find(data, "models.*.tool_format", str):
         if name not in known:
             yield Fault(path, f"expected one of {', '.join(known)}{did_you_mean(name, known)}")
+
+
+def _dropped_fields(data: object) -> Iterator[Fault]:
     for path, name in find(data, "models.*.drop_params.#", str):
-        if name in ("messages", "prompt", "model"):
+        if name in ("messages", "prompt", "input", "model"):
             yield Fault(path, f"`{name}` cannot be dropped: no request works without it")
         elif name not in KNOWN and (advice := near_miss(name)):
             yield Fault(path, f"unknown request field{advice}")
