@@ -15,8 +15,6 @@ from urllib.parse import unquote
 
 import httptools
 
-from tests.support.wire import LAST_CHUNK, chunk
-
 # What handlers raised. A fixture fails the test that leaves anything here.
 CRASHES = []
 
@@ -81,7 +79,7 @@ class Request:
 
     async def write(self, data):
         self.begin()
-        self.connection.write(chunk(data))
+        self.connection.write(b"%x\r\n%b\r\n" % (len(data), data))
         await self.connection.writable.wait()
 
     async def event(self, document):
@@ -90,7 +88,7 @@ class Request:
     def end(self):
         self.finished = True
         self.begin()
-        self.connection.write(LAST_CHUNK)
+        self.connection.write(b"0\r\n\r\n")
 
     def cut(self):
         """Close the connection, without the end of the body."""

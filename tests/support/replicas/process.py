@@ -1,0 +1,65 @@
+"""A replica that tells stories in a process of its own, to kill and to freeze."""
+
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import tests.support.replicas as replicas
+from tests.support.stories import storyteller
+
+
+class ReplicaProcess:
+    """`with ReplicaProcess(Vllm) as replica:`. Its port stays the same over restarts."""
+
+    def __init__(self, kind, teller="smol", snags=False):
+        self._address = replicas.Server()
+        self.url = self._address.url
+        self._arguments = [kind.__name__, str(self._address.port), teller, "snags" * snags]
+        self._process = None
+
+    def start(self):
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", __spec__.name, *self._arguments],
+            cwd=Path(__file__).parents[3],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        )
+        assert self._process.stdout.readline(), "the replica did not start"
+        return self
+
+    @property
+    def in_flight(self):
+        self._process.stdin.write(b"\n")
+        self._process.stdin.flush()
+        return int(self._process.stdout.readline())
+
+    def kill(self):
+        with self._process:
+            self._process.kill()
+
+    def freeze(self):
+        self._process.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self._process.send_signal(signal.SIGCONT)
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *error):
+        self.kill()
+        self._address.__exit__(*error)
+
+
+def _serve(kind, port, teller, snags):
+    """It ends with its standard input, so it never outlives its parent."""
+    with getattr(replicas, kind)(port=int(port)) as replica:
+        replica.always(storyteller(teller, bool(snags)))
+        print("listening", flush=True)
+        for _ in sys.stdin:
+            print(replica.in_flight, flush=True)
+
+
+if __name__ == "__main__":
+    _serve(*sys.argv[1:])
