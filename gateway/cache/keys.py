@@ -59,6 +59,9 @@ class Keys:
         fields = request.fields
         if self._mode != "always" and (self._mode == "off" or not _is_deterministic(fields)):
             return None
+        if "max_completion_tokens" in fields and "max_tokens" not in fields:
+            fields = dict(fields)
+            fields["max_tokens"] = fields.pop("max_completion_tokens")
         canonical = [
             (name, _whole(value) if type(value) is float else value)
             for name, value in sorted(fields.items())

@@ -142,6 +142,9 @@ class Translation:
         fields["prompt"] = chat.text
         if stops := [*self.request.stop, *self._end_tokens()]:
             fields["stop"] = stops
+        if job.api == "messages" and self.request.stop and route.backend.api == "triton":
+            # That API names the stop sequence, and Triton tells it only by leaving it in the text.
+            fields["include_stop_str_in_output"] = True
         if given.get("logprobs"):
             # To llama.cpp, zero means none at all. The surplus is cut off again.
             fields["logprobs"] = given.get("top_logprobs") or 1

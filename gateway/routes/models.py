@@ -37,7 +37,13 @@ def _entry(call: Call, name: str, model: Model) -> Json:
     if not _speaks_anthropic(call):
         return entry
     created_at = datetime.fromtimestamp(created, UTC).isoformat()
-    return entry | {"type": "model", "display_name": name, "created_at": created_at}
+    return entry | {
+        "type": "model",
+        "display_name": name,
+        "created_at": created_at,
+        "lifecycle": "active",
+        "max_input_tokens": entry["max_model_len"],
+    }
 
 
 def _speaks_anthropic(call: Call) -> bool:

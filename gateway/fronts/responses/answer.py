@@ -8,6 +8,7 @@ import orjson
 from gateway.core.errors import ContextOverflow, GatewayError
 from gateway.core.parameters import Json
 from gateway.core.sse import encode_event
+from gateway.fronts import openai
 from gateway.fronts.messages.blocks import Block, BlockEncoder, is_object, usage_detail
 from gateway.fronts.responses.tools import SEARCH, Toolbox, custom_input
 
@@ -35,6 +36,21 @@ _SPELLING = {
     "tool_search_call": ("ts", "", "arguments"),
     "custom_tool_call": ("ctc", "response.custom_tool_call_input", "input"),
 }
+# Later stages see a chat request, and name its fields.
+_OWN_NAMES = {
+    "messages": "input",
+    "max_tokens": "max_output_tokens",
+    "response_format": "text.format",
+    "reasoning_effort": "reasoning.effort",
+    "logprobs": "top_logprobs",
+}
+
+
+def error_body(error: GatewayError) -> Json:
+    body = openai.error_body(error)
+    if error.param:
+        body["error"]["param"] = _OWN_NAMES.get(error.param.partition("[")[0], error.param)
+    return body
 
 
 class ResponsesEncoder(BlockEncoder):
