@@ -33,7 +33,7 @@ _EXPOSED_HEADERS = (
 _SLIPS = re.compile(r"^(/+v1)(?=/+v1/)|/+(?=/)|(?<=[^/])(?<!/admin)/+$")
 
 
-def create_app(config: Config | str | os.PathLike[str]) -> ASGIApp:
+def create_app(config: Config | str | os.PathLike[str]) -> "App":
     """The gateway, for any ASGI server that runs the lifespan. A path is watched for edits."""
     if isinstance(config, Config):
         return App(Service(config))
@@ -50,7 +50,7 @@ class App:
         # A lookup spares the busiest routes the router's patterns.
         self._by_path = {path: endpoint for path, endpoint in endpoints.items() if "{" not in path}
         routes = [routing.Route(path, endpoint) for path, endpoint in endpoints.items()]
-        self._router = routing.Router(routes, redirect_slashes=False, lifespan=self._lifespan)
+        self._router = routing.Router(routes, redirect_slashes=False, lifespan=self.lifespan)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -68,7 +68,8 @@ class App:
         await app(scope, receive, send)
 
     @contextlib.asynccontextmanager
-    async def _lifespan(self, _: object) -> AsyncIterator[dict[str, object]]:
+    async def lifespan(self, _: object) -> AsyncIterator[dict[str, object]]:
+        """An application that mounts this one has to run it."""
         service = self._service
         async with service.running():
             yield {REQUEST_TIME: lambda: service.config.limits.request_time}

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
@@ -12,7 +12,6 @@ from gateway.config.schema import Config
 from gateway.config.watching import ConfigWatcher
 from gateway.core.parameters import Json
 from gateway.loader import Loader
-from gateway.observe.logs import configure_logging
 from gateway.observe.observer import Observer
 from gateway.runtime import Runtime
 
@@ -23,7 +22,7 @@ _LOADING_PATIENCE = 0.5
 class Service:
     """`path` is the file to watch, and `loader` has loaded `config` from it.
 
-    `run_folder` is shared by one server's workers. `owns_logging` is false inside another program.
+    `run_folder` is shared by one server's workers.
     """
 
     runtime: Runtime
@@ -35,7 +34,7 @@ class Service:
         loader: Loader | None = None,
         *,
         run_folder: Path | None = None,
-        owns_logging: bool = False,
+        on_reload: Callable[[Config], None] | None = None,
     ) -> None:
         self.config = config
         self.draining = False
@@ -43,7 +42,7 @@ class Service:
         self.observer = Observer(config, self.status, run_folder)
         self._loader = loader or Loader()
         self._run_folder = run_folder
-        self._owns_logging = owns_logging
+        self._on_reload = on_reload
         self._watcher = (
             ConfigWatcher(path, config, self._apply, self._loader.load) if path else None
         )
@@ -97,5 +96,5 @@ class Service:
             self.config, self.runtime = config, new
             await old.close(new)
         self.observer.configure(config)
-        if self._owns_logging:
-            configure_logging(config.log)
+        if self._on_reload:
+            self._on_reload(config)

@@ -41,6 +41,6 @@ def serve(
         host = "127.0.0.1"
     base_url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
     if workers == 1:
-        run_worker(config, path, loader, listener, base_url=base_url)
+        run_worker(config, path, loader, listener, base_url)
     else:
-        Supervisor(config, path, loader, listener, base_url).run(workers)
+        Supervisor(config, path, listener, base_url).run(workers)

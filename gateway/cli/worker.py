@@ -10,6 +10,8 @@ import signal
 import socket
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import click
@@ -30,27 +32,46 @@ _TICK = 0.05
 _LAST_WORDS = 1.0
 
 
+@dataclass(frozen=True)
+class Supervision:
+    """What one of several workers is given."""
+
+    supervisor_pid: int
+    run_folder: Path
+    reporter: Connection
+
+    def report(self, config: Config) -> None:
+        with contextlib.suppress(OSError):  # The supervisor has gone, and this worker will stop.
+            self.reporter.send(config)
+
+
 def run_worker(
     config: Config,
     path: Path | None,
     loader: Loader | None,
     listener: socket.socket,
-    *,
-    base_url: str | None = None,
-    run_folder: Path | None = None,
+    base_url: str | None,
+    supervision: Supervision | None = None,
 ) -> None:
     """The worker that is given `base_url` announces it."""
+
+    def on_reload(config: Config) -> None:
+        configure_logging(config.log)
+        if supervision:
+            supervision.report(config)
+
     configure_logging(config.log)
     _raise_file_limit()
-    service = Service(config, path, loader, run_folder=run_folder, owns_logging=True)
-    server = _Server(service, base_url, supervised=run_folder is not None)
+    run_folder = supervision.run_folder if supervision else None
+    service = Service(config, path, loader, run_folder=run_folder, on_reload=on_reload)
+    server = _Server(service, base_url, supervision.supervisor_pid if supervision else None)
     server.run([listener])
     if not server.started:
         raise SystemExit(1)
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, service: Service, base_url: str | None, supervised: bool) -> None:
+    def __init__(self, service: Service, base_url: str | None, supervisor_pid: int | None) -> None:
         config = uvicorn.Config(
             App(service),
             http=HttpConnection,
@@ -67,7 +88,7 @@ class _Server(uvicorn.Server):
         super().__init__(config)
         self._service = service
         self._base_url = base_url
-        self._supervisor = os.getppid() if supervised else None
+        self._supervisor = supervisor_pid
         self._announcing: asyncio.Task[None] | None = None
 
     @contextlib.contextmanager
@@ -75,6 +96,7 @@ class _Server(uvicorn.Server):
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGHUP, self._service.reload)
         loop.add_signal_handler(signal.SIGTERM, self._stop)
+        loop.add_signal_handler(signal.SIGQUIT, self._stop, True)
         loop.add_signal_handler(signal.SIGINT, self._interrupt)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         yield
@@ -119,13 +141,14 @@ class _Server(uvicorn.Server):
     def _may_wait(self, deadline: float) -> bool:
         return not self.force_exit and time.monotonic() < deadline
 
-    def _stop(self) -> None:
+    def _stop(self, at_once: bool = False) -> None:
         self._service.draining = self.should_exit = True
+        self.force_exit |= at_once
 
     def _interrupt(self) -> None:
-        """A second Ctrl-C does not wait."""
-        self.force_exit = self.should_exit
-        self._stop()
+        """A second Ctrl-C does not wait. A supervisor gets them too, and does the counting."""
+        if self._supervisor is None:
+            self._stop(at_once=self.should_exit)
 
     async def _announce(self, base_url: str) -> None:
         runtime = self._service.runtime

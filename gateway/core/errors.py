@@ -59,6 +59,10 @@ class WrongMethod(InvalidRequest):
     status = 405
     code = "method_not_allowed"
 
+    def __init__(self, method: str, allowed: tuple[str, ...]) -> None:
+        super().__init__(f"This route takes {allowed[0]}, not {method}.")
+        self.allowed = allowed
+
 
 class SlowRequest(InvalidRequest):
     status = 408

@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope
 
 from gateway.access import Caller
 from gateway.cache import CacheControl
-from gateway.core.errors import GatewayError, Unauthorized
+from gateway.core.errors import GatewayError, Unauthorized, WrongMethod
 from gateway.core.parameters import Json
 from gateway.core.record import Record
 from gateway.service import Service
@@ -149,6 +149,8 @@ def _checked(value: bytes | None, pattern: re.Pattern[bytes]) -> str | None:
 def _advice(error: GatewayError) -> Headers:
     if isinstance(error, Unauthorized):
         return [(b"www-authenticate", b"Bearer")]
+    if isinstance(error, WrongMethod):
+        return [(b"allow", ", ".join(error.allowed).encode())]
     if error.retry_after is not None or error.status == 429:
         return [(b"retry-after", b"%d" % max(math.ceil(error.retry_after or 0), 1))]
     return []

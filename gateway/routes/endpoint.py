@@ -83,7 +83,7 @@ class Endpoint:
             client = call.scope.get("client")
             access.require_admin(call.headers, client[0] if client else None)
         if route.methods and call.scope["method"] not in route.methods:
-            raise WrongMethod(f"This route takes {route.methods[0]}, not {call.scope['method']}.")
+            raise WrongMethod(call.scope["method"], route.methods)
 
 
 def _without_frames(error: GatewayError) -> GatewayError:

@@ -14,6 +14,7 @@ from gateway.core.parameters import Json
 
 _ANY_ZLIB_HEADER = 32 + zlib.MAX_WBITS
 _INLINE_INFLATING = 16 * 2**10
+_NOT_A_NUMBER = re.compile(r"-?(NaN|Infinity)")
 _DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 _LONG_NUMBER = b"0" * 19
 _STRING_OR_LONG_INTEGER = re.compile(
@@ -84,8 +85,7 @@ def parse_object(body: bytes, max_depth: int) -> Json:
     try:
         parsed = orjson.loads(body.removeprefix(codecs.BOM_UTF8))
     except orjson.JSONDecodeError as error:
-        cause = str(error) if body.strip() else "it is empty"
-        raise InvalidRequest(f"The request's body is not valid JSON: {cause}.") from None
+        raise InvalidRequest(f"The request's body is not valid JSON: {_cause(error)}.") from None
     if type(parsed) is not dict:
         raise InvalidRequest("The request's body must be a JSON object.")
     # Counting brackets is far cheaper than walking, and nearly always settles the matter.
@@ -96,6 +96,13 @@ def parse_object(body: bytes, max_depth: int) -> Json:
     if _LONG_NUMBER in body.translate(_DIGITS_AS_ZEROS):
         _refuse_rounded_integers(body)
     return parsed
+
+
+def _cause(error: orjson.JSONDecodeError) -> str:
+    # Python's own encoder writes these, so they are the likeliest surprise.
+    if _NOT_A_NUMBER.match(error.doc, error.pos):
+        return f"JSON has no NaN or Infinity (line {error.lineno}, column {error.colno})"
+    return str(error)
 
 
 def _is_deeper(value: Json, max_depth: int) -> bool:
