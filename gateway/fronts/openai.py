@@ -8,7 +8,7 @@ from typing import Literal, NotRequired
 from orjson import dumps
 from typing_extensions import TypedDict
 
-from gateway.core.errors import GatewayError
+from gateway.core.errors import ContextOverflow, GatewayError
 from gateway.core.events import Event, Extra, Finish, Logprobs, Text, Usage
 from gateway.core.parameters import Json
 from gateway.core.reply import Choice, Reply, merge_extra
@@ -29,6 +29,9 @@ class Delivery(TypedDict):
 
 def error_body(error: GatewayError) -> Json:
     fields = {"message": error.message, "type": error.type, "param": error.param}
+    if isinstance(error, ContextOverflow):
+        # LangChain looks for the code in the text of the SDK's exception, which has only this.
+        fields["message"] = f"{error.message} ({error.code})"
     return {"error": fields | {"code": error.code}}
 
 
