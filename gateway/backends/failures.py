@@ -32,7 +32,7 @@ _OVERFLOW = _any_of(
 )
 _NO_TEMPLATE = _any_of(
     r"default chat template|provide a chat template",
-    r"no chat template|chat.template is not set",
+    r"no chat template|tokenizer\.chat_template is not set",
 )
 # llama.cpp answers these with status 500.
 _MISTAKE_UNDER_500 = _any_of(r"json\.exception|jinja exception|unsupported param|input is not supp")
@@ -67,6 +67,11 @@ def openai_failure(status: int, body: bytes) -> GatewayError:
         busy = ReplicaBusy if status == 429 else ReplicaLoading
         return busy(f"The replica is busy ({status}): {message}", retry_after=1)
     return ReplicaError(f"The replica failed ({status}): {message}")
+
+
+def mentions_missing_template(fields: Json) -> bool:
+    """Servers quote bad input, so a request with these words proves nothing by its error."""
+    return bool(_NO_TEMPLATE.search(repr(fields)))
 
 
 def triton_failure(status: int, body: bytes) -> GatewayError:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from gateway.backends.failures import mentions_missing_template
 from gateway.core.backend import Job
 from gateway.core.errors import DamagedStream, InvalidRequest, NoChatTemplate, ReplicaError
 from gateway.core.events import Backlog, ChoiceEvent, Event, Extra, Finish, Logprobs, Sink, Usage
@@ -103,8 +104,8 @@ class Part:
             await self._attempt_with(route, replace(job, never_stream=True), lease)
         except NoChatTemplate:
             known = lease.replica.capabilities
-            used_chat = route.backend.kind == "chat"
-            if not (used_chat and known and self.translation.model.rule_out_chat(known)):
+            proven = route.backend.kind == "chat" and not mentions_missing_template(job.fields)
+            if not (proven and known and self.translation.model.rule_out_chat(known)):
                 raise
             await self.translation.prepare()
             if not self.accepts(lease.replica) and self.refusal:

@@ -113,11 +113,11 @@ def test_llama_cpps_logprobs():
     ("name", "text"),
     [
         ("vllm-stream", HELLO),
-        ("vllm-generate", HELLO),
+        ("vllm-generate", "Hello world"),
         ("trt-stream", HELLO),
-        ("trt-generate", HELLO),
+        ("trt-generate", "Say hi: " + HELLO),
         ("ensemble-stream", HELLO),
-        ("utf8-split-stream", "a€b"),
+        ("utf8-split-stream", "a😀b"),
     ],
 )
 def test_tritons_text(name, text, size):

@@ -45,7 +45,8 @@ def test_calls_are_numbered_from_zero_however_the_server_marks_them(deltas):
 
 
 def test_what_is_not_quite_json_is_read():
-    body = b'{"choices":[{"text":"a\xff\\ud800","logprobs":{"tokens":["a"],"token_logprobs":[-Infinity]}}]}'
+    scores = b'{"tokens":["a"],"token_logprobs":[-Infinity]}'
+    body = b'{"choices":[{"text":"a\xff\\ud800","logprobs":%b}]}' % scores
     [choice] = read_whole(decoder_for("completions", "generic", False), body).choices
     assert (choice.text, choice.logprobs[0]["logprob"]) == ("a\ufffd\ufffd", LOWEST_LOGPROB)
 

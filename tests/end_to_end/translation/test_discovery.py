@@ -5,7 +5,7 @@ import pytest
 from tests.end_to_end.translation.models import EVERY, served_by
 from tests.support.answers import ask
 from tests.support.process import wait_for
-from tests.support.replicas import Response, TritonVllm, Vllm
+from tests.support.replicas import Fail, Response, TritonVllm, Vllm
 
 
 def hiding_its_lack():
@@ -47,6 +47,13 @@ def test_a_chat_route_that_turns_out_to_lack_a_template_is_tried_once(gateway, r
     assert [ask(gateway, "chat", "hiding").text for _ in range(2)] == ["Hello world"] * 2
     paths = [request.path for request in replicas["hiding"].requests]
     assert paths == ["/v1/chat/completions", "/v1/completions", "/v1/completions"]
+
+
+def test_an_error_that_quotes_the_request_does_not_close_the_chat_route(gateway, replicas):
+    replicas["vllm"].script(Fail("Unknown role: no chat template", 400))
+    assert ask(gateway, "chat", "vllm", messages=[{"role": "no chat template"}]).status == 400
+    assert ask(gateway, "chat", "vllm").text == "Hello world"
+    assert {request.path for request in replicas["vllm"].requests} == {"/v1/chat/completions"}
 
 
 def test_models_and_their_adapters_are_listed(gateway):
