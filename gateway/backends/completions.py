@@ -89,9 +89,12 @@ class _Decoder(OpenAIDecoder):
         tops, offsets = logprobs.get("top_logprobs"), logprobs.get("text_offset")
         tokens = []
         for position, text in enumerate(logprobs.get("tokens") or ()):
-            token = logprob_entry(text, logprobs["token_logprobs"][position])
-            top = tops[position] if tops else {}
+            logprob = logprobs["token_logprobs"][position]
+            token = logprob_entry(text, logprob)
+            top = tops[position] if tops else None if logprob is None else {}
             # An echoed prompt's first token has neither a log-probability nor alternatives.
+            if logprob is None and top is None:
+                token["logprob"] = None
             token["top_logprobs"] = (
                 None if top is None else [logprob_entry(*other) for other in top.items()]
             )
@@ -102,5 +105,6 @@ class _Decoder(OpenAIDecoder):
 
 
 def logprob_entry(text: str, logprob: float | None) -> Json:
-    clamped = None if logprob is None else max(logprob, LOWEST_LOGPROB)
+    """Null stands for minus infinity, which JSON lacks."""
+    clamped = LOWEST_LOGPROB if logprob is None else max(logprob, LOWEST_LOGPROB)
     return {"token": text, "logprob": clamped, "bytes": list(text.encode())}

@@ -51,6 +51,19 @@ def test_what_is_not_quite_json_is_read():
     assert (choice.text, choice.logprobs[0]["logprob"]) == ("a\ufffd\ufffd", LOWEST_LOGPROB)
 
 
+def test_a_null_logprob_is_kept_only_for_an_echoed_first_token():
+    scores = {
+        "tokens": ["a", "b"],
+        "token_logprobs": [None, None],
+        "top_logprobs": [None, {"b": None}],
+    }
+    body = orjson.dumps({"choices": [{"text": "ab", "logprobs": scores}]})
+    first, second = read_whole(decoder_for("completions", "vllm", False), body).choices[0].logprobs
+
+    assert (first["logprob"], first["top_logprobs"]) == (None, None)
+    assert second["logprob"] == second["top_logprobs"][0]["logprob"] == LOWEST_LOGPROB
+
+
 def test_tgis_finish_reasons_get_openais_names():
     chunks = stream_of(
         *({"choices": [{"text": "a", "finish_reason": r}]} for r in ("", "eos_token"))
