@@ -25,12 +25,13 @@ def is_at_rest(gateway):
 
 
 class Fleet:
-    """One-worker gateways with the same config, to which `serve` adds a model by a reload."""
+    """One-worker gateways with the same config. `serve` adds a model, and starts or reloads them."""
 
     def __init__(self, stage, config, instances=1, env=None):
+        self.gateways = []
         self._config, self._models = config, {}
         self._tokenizer = stage.tokenizer(template=HERMES)
-        self.gateways = [stage.gateway(config, env=env) for _ in range(instances)]
+        self._start = lambda config: [stage.gateway(config, env=env) for _ in range(instances)]
 
     def serve(self, *replicas, **settings):
         """A replica is anything with a `url`, or an entry of `backends`."""
@@ -42,8 +43,10 @@ class Fleet:
 
     def edit(self, name, **settings):
         self._models[name] |= settings
+        config = self._config | {"models": self._models}
         for gateway in self.gateways:
-            self._reload(gateway)
+            self._reload(gateway, config)
+        self.gateways = self.gateways or self._start(config)
 
     def tidy(self):
         """Whatever a test did, nothing may be left in flight."""
@@ -52,7 +55,7 @@ class Fleet:
             wait_for(lambda gateway=gateway: is_at_rest(gateway))
             assert "Traceback" not in gateway.output
 
-    def _reload(self, gateway):
+    def _reload(self, gateway, config):
         def has_applied():
             report = status(gateway)
             assert not report["config"]["error"]
@@ -60,7 +63,7 @@ class Fleet:
             return report["config"]["digest"] != digest and "starting" not in states
 
         digest = status(gateway)["config"]["digest"]
-        gateway.write_config(self._config | {"models": self._models})
+        gateway.write_config(config)
         gateway.signal(signal.SIGHUP)
         wait_for(has_applied)
 

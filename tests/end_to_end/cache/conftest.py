@@ -4,7 +4,6 @@ import itertools
 
 import pytest
 
-from tests.conftest import Stage
 from tests.support.fleet import Fleet
 from tests.support.redis import RedisServer
 from tests.support.replicas import Vllm
@@ -12,24 +11,18 @@ from tests.support.replicas import Vllm
 CACHE = {"max_entry": "20KB"}
 
 
-@pytest.fixture(scope="package")
-def shared_stage(tmp_path_factory):
-    with Stage(tmp_path_factory) as stage:
-        yield stage
+@pytest.fixture(scope="module")
+def redis(module_stage):
+    return module_stage.start(RedisServer())
 
 
-@pytest.fixture(scope="package")
-def redis(shared_stage):
-    return shared_stage.start(RedisServer())
-
-
-@pytest.fixture(scope="package")
-def fleets(shared_stage, redis):
+@pytest.fixture(scope="module")
+def fleets(module_stage, redis):
     # On a loaded machine, the default timeout would make requests skip a sound Redis.
     patient = {"url": redis.url, "timeout": 20}
     return {
-        "memory": Fleet(shared_stage, {"cache": CACHE, "transport": "httpx"}),
-        "redis": Fleet(shared_stage, {"cache": CACHE, "redis": patient}, instances=2),
+        "memory": Fleet(module_stage, {"cache": CACHE, "transport": "httpx"}),
+        "redis": Fleet(module_stage, {"cache": CACHE, "redis": patient}, instances=2),
     }
 
 

@@ -1,17 +1,15 @@
-"""One gateway for each transport serves all these tests, each with a model of its own."""
+"""One gateway for each transport serves a module's tests, each with a model of its own."""
 
 import pytest
 
-from tests.conftest import Stage
 from tests.support.fleet import Fleet
 from tests.support.replicas.process import ReplicaProcess
 from tests.support.stories import storyteller
 
 
-@pytest.fixture(scope="package")
-def fleets(tmp_path_factory):
-    with Stage(tmp_path_factory) as stage:
-        yield {name: Fleet(stage, {"transport": name}) for name in ("native", "httpx")}
+@pytest.fixture(scope="module")
+def fleets(module_stage):
+    return {name: Fleet(module_stage, {"transport": name}) for name in ("native", "httpx")}
 
 
 @pytest.fixture
