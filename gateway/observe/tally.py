@@ -120,8 +120,10 @@ class Tally:
             self.cache_requests.values[model, record.cache] += 1
         if usage := record.usage:
             source = "cache" if record.cache in ("hit", "coalesced") else "replica"
-            if usage.prompt_tokens > 0:
-                self.tokens.values[model, record.key, "prompt", source] += usage.prompt_tokens
+            if record.cached_tokens:
+                self.tokens.values[model, record.key, "prompt", "cache"] += record.cached_tokens
+            if (prompt := usage.prompt_tokens - record.cached_tokens) > 0:
+                self.tokens.values[model, record.key, "prompt", source] += prompt
             if (completion := usage.completion_tokens) > 0:
                 self.tokens.values[model, record.key, "completion", source] += completion
         if record.stream and record.first_token:

@@ -102,6 +102,7 @@ def _attributes(record: Record, operation: str) -> Json:
         "gen_ai.provider.name": _NAME,
         "gen_ai.request.model": record.model,
         "gen_ai.request.stream": record.stream,
+        "gen_ai.response.model": record.fallback or (record.finish_reason and record.model),
         "gen_ai.response.finish_reasons": [record.finish_reason] if record.finish_reason else None,
         "gen_ai.response.time_to_first_chunk": first_token - record.started
         if first_token
@@ -114,6 +115,7 @@ def _attributes(record: Record, operation: str) -> Json:
         "gateway.route": record.route,
         "gateway.key": record.key,
         "gateway.backend": record.backend,
+        "gateway.fallback": record.fallback,
         "gateway.cache": record.cache,
         "gateway.retries": record.retries,
         "gateway.resumes": record.resumes,

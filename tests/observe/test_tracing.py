@@ -46,6 +46,7 @@ async def test_a_span_joins_the_clients_trace_and_is_the_replicas_parent(collect
         "gen_ai.provider.name": "inference-gateway",
         "gen_ai.request.model": "smol",
         "gen_ai.request.stream": True,
+        "gen_ai.response.model": "smol",
         "gen_ai.response.finish_reasons": ["stop"],
         "gen_ai.response.time_to_first_chunk": pytest.approx(0.1),
         "gen_ai.usage.input_tokens": 12,
