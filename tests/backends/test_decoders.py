@@ -5,7 +5,7 @@ import pytest
 
 from gateway.backends.failures import openai_failure
 from gateway.core.errors import ContextOverflow, InvalidRequest, ReplicaError
-from gateway.core.events import LOWEST_LOGPROB
+from gateway.core.events import LOWEST_LOGPROB, Usage
 from tests.backends.reading import decoder_for, read_stream, read_whole
 
 
@@ -85,6 +85,14 @@ def test_cumulative_text_becomes_deltas(texts, whole, damaged):
     decoder = decoder_for("triton", "triton-llmapi", True)
     reply = read_stream(decoder, stream_of(*({"text_output": text} for text in texts)))
     assert (reply.choices[0].text, decoder.damaged) == (whole, damaged)
+
+
+def test_token_counts_add_up_although_the_text_accumulates():
+    known = {"parameters": {"accumulate_tokens": "true"}}
+    counts = {"num_input_tokens": 7, "num_output_tokens": 1}
+    chunks = stream_of(*({"text_output": text, **counts} for text in ("a", "ab", "abc")))
+    reply = read_stream(decoder_for("triton", "triton-trtllm", True, **known), chunks)
+    assert (reply.choices[0].text, reply.usage) == ("abc", Usage(7, 3))
 
 
 def test_each_of_tritons_events_holds_the_logprobs_of_its_own_tokens():

@@ -42,7 +42,9 @@ def test_the_answer_arrives_once_and_without_the_prompt(url, triton, model, fron
 
 
 @streamed_and_not
-@pytest.mark.parametrize("model", ["vllm", "trtllm", "trtllm_unary", "ensemble_unary"])
+@pytest.mark.parametrize(
+    "model", ["vllm", "trtllm", "trtllm_bls", "trtllm_unary", "ensemble_unary"]
+)
 def test_usage_is_the_models_own_where_it_reports_any(url, triton, model, stream):
     answer = ask(url, "completions", model, stream, "Three words, uncounted")
     assert (answer.prompt_tokens, answer.completion_tokens) == (3, DEFAULT_TOKEN_COUNT)

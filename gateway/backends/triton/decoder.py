@@ -149,8 +149,8 @@ class TritonDecoder:
             events += self._read_logprobs(_scalar(logprobs))
         events += texts
         if (count := outputs.get("num_output_tokens")) is not None:
-            earlier = 0 if self._cumulative else self._output_tokens
-            self._output_tokens = earlier + integer(_scalar(count))
+            # Each event counts its own tokens, even where `accumulate_tokens` repeats the text.
+            self._output_tokens += integer(_scalar(count))
             if (prompt_tokens := outputs.get("num_input_tokens")) is not None:
                 events.append(Usage(integer(_scalar(prompt_tokens)), self._output_tokens))
         reason = _scalar(outputs.get("finish_reason"))
