@@ -75,23 +75,24 @@ def test_a_prompt_past_the_context_is_a_400_with_openais_code(gateway_url, model
     assert response.json()["error"]["code"] == "context_length_exceeded"
 
 
-def test_a_backend_url_is_all_that_serve_needs(llama, tmp_path):
+def test_a_backend_url_is_all_that_serve_needs(llama, stage):
     options = CONVERSATIONS["ends by itself"] | GREEDY
-    with run_gateway(tmp_path, None, "--backend", llama.url) as url:
-        models = httpx.get(f"{url}/v1/models").json()["data"]
-        answer = ask(url, "chat", "smol", stream=True, **options)
+    gateway = stage.gateway(None, "--backend", llama.url)
+    models = gateway.http.get("/v1/models").json()["data"]
+    answer = ask(gateway.url, "chat", "smol", stream=True, **options)
     assert [model["id"] for model in models] == ["smol"]
     assert answer == ask(llama.url, "chat", "smol", stream=False, **options)
     assert "Paris" in answer.text
-    output = (tmp_path / "gateway.log").read_text()
-    for finding in ("llama.cpp", str(CONTEXT_LENGTH), f"{url}/v1"):
-        assert finding in output
+    for finding in ("llama.cpp", f" {CONTEXT_LENGTH} ", f"{gateway.url}/v1"):
+        assert finding in gateway.output
 
 
 def test_embeddings_equal_the_servers_own(llama_embeddings, tmp_path):
     def embed(url):
         body = {"model": "smol", "input": ["A cat.", "A dog."]}
-        items = httpx.post(f"{url}/v1/embeddings", json=body, timeout=60).json()["data"]
+        response = httpx.post(f"{url}/v1/embeddings", json=body, timeout=60)
+        assert response.status_code == 200, response.text
+        items = response.json()["data"]
         return [value for item in items for value in item["embedding"]]
 
     with run_gateway(tmp_path, None, "--backend", llama_embeddings.url) as url:

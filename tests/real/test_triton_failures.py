@@ -2,13 +2,12 @@
 
 import http.client
 import json
-import time
 
 import pytest
 
 from tests.real.asking import FRONTS, ask
 from tests.real.triton import DEFAULT_TEXT, run_triton
-from tests.support.process import run_gateway
+from tests.support.process import run_gateway, wait_for
 
 pytestmark = pytest.mark.real
 
@@ -71,13 +70,6 @@ def test_a_client_that_leaves_cancels_the_generation(url, triton, stream):
     wait_for(lambda: triton.requests)
     client.close()
     wait_for(lambda: triton.requests[0]["cancelled"])
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def test_a_dead_worker_costs_no_request_while_another_replica_lives(
