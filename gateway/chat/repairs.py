@@ -60,6 +60,14 @@ def repair(messages: list[Json], habits: Habits, has_tools: bool) -> list[Json]:
     return messages
 
 
+def with_one_system(messages: list[Json]) -> list[Json]:
+    """For a replica's own template, which may refuse or skip all but a first system message."""
+    if all(message["role"] != "system" for message in messages[1:]):
+        return messages
+    messages = _merge_leading(messages)
+    return _fold_system(messages, _count_leading(messages))
+
+
 def _refuse_unprinted(roles: list[str], printed: frozenset[str], has_tools: bool) -> None:
     for index, role in enumerate(roles):
         # Whether a template can serve a request with tools is for the tool format to say.
@@ -149,6 +157,8 @@ def _merged(host: Json, group: list[Json]) -> Json:
 
 
 def _joined(contents: list[str | list[Json]]) -> str | list[Json]:
+    if len(contents) == 1:
+        return contents[0]
     texts = [content for content in contents if isinstance(content, str)]
     if len(texts) == len(contents):
         return "\n\n".join(filter(None, texts))

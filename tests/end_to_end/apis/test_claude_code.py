@@ -57,6 +57,26 @@ def test_a_late_system_message_stays_in_place_under_a_strict_template(send, repl
     assert later.index("Two") < later.index("Note B")
 
 
+def test_a_chat_route_gets_late_instructions_inside_the_turn_before(gateway, send, replicas):
+    call = {"type": "tool_use", "id": "c", "name": "f", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "c", "content": "Done"}
+    loop = [{"role": "assistant", "content": [call]}, user([result]), system("Note B")]
+    send("small-chat", [user("One"), system("Note A"), *loop]).raise_for_status()
+    codex = [user("One"), {"role": "developer", "content": "Note A"}]
+    gateway.openai.responses.create(model="small-chat", input=codex)
+    gateway.openai.chat.completions.create(model="small-chat", messages=[user("One"), system("A")])
+
+    messages, responses, chat = (r.json["messages"] for r in replicas["small-chat"].requests)
+    assert [(message["role"], message["content"]) for message in messages] == [
+        ("system", "You write code."),
+        ("user", "One\n\nNote A"),
+        ("assistant", None),
+        ("tool", "Done\n\nNote B"),
+    ]
+    assert responses == [user("One\n\nNote A")]
+    assert chat == [user("One"), system("A")]
+
+
 def test_a_templates_refusal_is_the_clients_error(send):
     answer = send("strict", [user("forbidden")])
 

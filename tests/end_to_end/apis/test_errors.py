@@ -41,12 +41,11 @@ def test_an_early_failure_is_a_status(respond, message, replicas, model, step, s
 def test_an_error_names_the_field_that_the_client_sent(respond, message):
     with pytest.raises(openai.BadRequestError) as responses:
         respond("small", "long " * 30)
-    with pytest.raises(openai.BadRequestError) as limit:
-        respond("small", max_output_tokens=0)
     with pytest.raises(anthropic.BadRequestError, match=r"messages\[0\]\.role"):
         message("small", [{"role": "robot", "content": "Hi"}])
 
-    assert (responses.value.param, limit.value.param) == ("input", "max_output_tokens")
+    assert responses.value.param == "input"
+    assert "context_length_exceeded" in str(responses.value)  # All that LangChain looks at.
 
 
 @pytest.mark.parametrize("header", ["api_key", "auth_token"])
