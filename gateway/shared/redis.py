@@ -60,6 +60,7 @@ class RedisLink:
         self._last_error: str | None = None
         self._next_warning = 0.0
         self._reported_down = False
+        self._client: RedisClient | None = None
         self._task: asyncio.Task[None] | None = None
         self._tried = asyncio.Event()
         self._work = asyncio.Event()
@@ -76,7 +77,7 @@ class RedisLink:
         if not self.configured:
             return
         try:
-            client = self._new_client()
+            client = self._client = self._new_client()
         except Exception as error:
             self._go_down(self._describe(error))
             return
@@ -141,7 +142,7 @@ class RedisLink:
     def _new_client(self) -> "RedisClient":
         from gateway.shared.redis_client import RedisClient
 
-        return RedisClient(self._config)
+        return RedisClient(self._config, self._client)
 
     @contextlib.asynccontextmanager
     async def _own_client(self) -> AsyncIterator["RedisClient"]:

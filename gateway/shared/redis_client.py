@@ -5,6 +5,7 @@ from typing import Any
 
 from redis import exceptions
 from redis.asyncio import ConnectionPool, Redis, RedisCluster, Sentinel
+from redis.asyncio.cluster import ClusterNode
 from redis.asyncio.connection import SSLConnection, parse_url
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
@@ -23,9 +24,12 @@ _FATAL = (
 
 
 class RedisClient:
-    """One server, a master found through sentinels, or a cluster. The caller sets deadlines."""
+    """One server, a master found through sentinels, or a cluster. The caller sets deadlines.
 
-    def __init__(self, config: RedisConfig) -> None:
+    It starts from the nodes that `sibling` has learned of, as the one in the URL may be gone.
+    """
+
+    def __init__(self, config: RedisConfig, sibling: "RedisClient | None" = None) -> None:
         options: dict[str, Any] = {
             "protocol": 2,
             **parse_url(config.url.get_secret_value()),
@@ -41,7 +45,9 @@ class RedisClient:
             options["ssl"] = options.pop("connection_class", None) is SSLConnection
         if config.cluster:
             options["socket_timeout"] = _NODE_TIMEOUT
-            self._redis = RedisCluster(**options)
+            known = sibling._redis.nodes_manager.startup_nodes.values() if sibling else ()
+            nodes = [ClusterNode(node.host, node.port) for node in known]
+            self._redis = RedisCluster(startup_nodes=nodes, **options)
         elif config.sentinel:
             self._sentinel = _sentinel(config.sentinel, options)
             self._redis = self._sentinel.master_for(config.sentinel.master)

@@ -8,8 +8,11 @@ import pytest
 import trustme
 from pydantic import ValidationError
 
+from gateway.access import Access
 from gateway.cache import Cache
 from gateway.config.cache import CacheConfig, RedisConfig
+from gateway.config.keys import KeyConfig
+from gateway.core.errors import RateLimited
 from gateway.shared.redis import RedisLink, RedisUnavailable
 from tests.support.cache import Client, Numbering, chat, model_of, until
 from tests.support.redis import RedisServer, free_port
@@ -39,6 +42,16 @@ async def caches_and_clears(link):
     assert [await statuses(), await statuses()] == [{"miss"}, {"hit"}]
     await cache.clear("smol")
     assert await statuses() == {"miss"}
+
+
+async def shares_limits(link):
+    def new_worker():
+        key = KeyConfig(name="team", key="k", requests_per_minute=1)
+        return Access([key], link).identify({b"x-api-key": b"k"})
+
+    await new_worker().admit()
+    with pytest.raises(RateLimited):
+        await new_worker().admit()
 
 
 @pytest.fixture
@@ -129,72 +142,130 @@ async def test_ping_notices_that_scripts_are_forbidden():
         await RedisLink(RedisConfig(url=server.url)).ping()
 
 
-async def test_tls_with_a_custom_ca(tmp_path):
+@pytest.fixture
+def tls(tmp_path):
     authority = trustme.CA()
     issued = authority.issue_cert("127.0.0.1")
     files = [tmp_path / name for name in ("cert.pem", "key.pem", "ca.pem")]
     pems = (issued.cert_chain_pems[0], issued.private_key_pem, authority.cert_pem)
     for pem, file in zip(pems, files, strict=True):
         pem.write_to_path(file)
-    with RedisServer(tls=files) as server:
-        async with linked(server.url, ca_file=files[2]) as link:
+    return files
+
+
+class Deployment(contextlib.ExitStack):
+    """Servers that know one another's password, and all speak TLS or none."""
+
+    def __init__(self, tls):
+        super().__init__()
+        self._tls = tls
+        self.trust = {"ca_file": tls[2]} if tls else {}
+
+    def server(self, *settings, password="secret", sentinel=False):
+        if not sentinel:
+            settings += ("masterauth secret", "repl-diskless-sync-delay 0")
+        if self._tls:
+            settings += ("tls-replication yes", "tls-cluster yes")
+        server = RedisServer(*settings, password=password, tls=self._tls, sentinel=sentinel)
+        self.enter_context(server)
+        server.db = self.enter_context(server.client())
+        return server
+
+    def node(self, meeting=None):
+        bus = free_port()
+        node = self.server("cluster-enabled yes", f"cluster-port {bus}")
+        node.bus = bus
+        if meeting:
+            node.db.execute_command("CLUSTER", "MEET", "127.0.0.1", meeting.port, meeting.bus)
+        return node
+
+    async def cluster(self):
+        one = self.node()
+        two = self.node(meeting=one)
+        one.db.execute_command("CLUSTER", "ADDSLOTSRANGE", 0, 8191)
+        two.db.execute_command("CLUSTER", "ADDSLOTSRANGE", 8192, 16383)
+        await until(lambda: is_whole(one) and is_whole(two))
+        return one, two
+
+
+def is_whole(node):
+    return node.db.cluster("info")["cluster_state"] == "ok"
+
+
+@pytest.fixture(params=["plain", "tls"])
+def deployment(request, tls):
+    with Deployment(tls if request.param == "tls" else None) as deployment:
+        yield deployment
+
+
+async def test_tls_with_a_custom_ca(tls):
+    with RedisServer(tls=tls) as server:
+        async with linked(server.url, ca_file=tls[2]) as link:
             await caches_and_clears(link)
+            await shares_limits(link)
         with pytest.raises(RedisUnavailable, match="certificate verify failed"):
             await RedisLink(RedisConfig(url=server.url)).ping()
 
 
-async def test_sentinel_leads_to_the_new_master():
-    with contextlib.ExitStack() as servers:
-        common = ("masterauth secret", "repl-diskless-sync-delay 0")
-        master = servers.enter_context(RedisServer(*common, password="secret"))
-        following = f"replicaof 127.0.0.1 {master.port}"
-        replica = servers.enter_context(RedisServer(*common, following, password="secret"))
-        await until(lambda: replica.client().info()["master_link_status"] == "up")
-        watching = RedisServer(
-            f"sentinel monitor Main 127.0.0.1 {master.port} 1",
-            "sentinel auth-pass Main secret",
-            "sentinel down-after-milliseconds Main 2000",
-            "sentinel failover-timeout Main 3000",
-            password="other",
-            sentinel=True,
-        )
-        servers.enter_context(watching)
-        sentinel = {"master": "Main", "peers": [f"127.0.0.1:{watching.port}"], "password": "other"}
-        dead_sentinel = servers.enter_context(RedisServer(password="secret"))
-        dead_sentinel.kill()
-        async with linked(dead_sentinel.url, sentinel=sentinel) as link:
-            await caches_and_clears(link)
-            master.kill()
-            await until(lambda: not link.up)
-            await until(lambda: link.up, timeout=90)
-            await caches_and_clears(link)
-            assert replica.client().info()["role"] == "master"
+async def test_sentinel_leads_to_the_new_master(deployment):
+    master = deployment.server()
+    replica = deployment.server(f"replicaof 127.0.0.1 {master.port}")
+    await until(lambda: replica.db.info()["master_link_status"] == "up")
+    watching = deployment.server(
+        f"sentinel monitor Main 127.0.0.1 {master.port} 1",
+        "sentinel auth-pass Main secret",
+        "sentinel down-after-milliseconds Main 2000",
+        "sentinel failover-timeout Main 3000",
+        password="other",
+        sentinel=True,
+    )
+    sentinel = {"master": "Main", "peers": [f"127.0.0.1:{watching.port}"], "password": "other"}
+    dead_sentinel = deployment.server()
+    dead_sentinel.kill()
+    async with linked(dead_sentinel.url, sentinel=sentinel, **deployment.trust) as link:
+        await caches_and_clears(link)
+        master.kill()
+        await until(lambda: not link.up)
+        await until(lambda: link.up, timeout=90)
+        await caches_and_clears(link)
+        await shares_limits(link)
+        assert replica.db.info()["role"] == "master"
 
 
-async def test_cluster():
-    with contextlib.ExitStack() as servers:
-        buses = [free_port(), free_port()]
-        nodes = [
-            servers.enter_context(RedisServer("cluster-enabled yes", f"cluster-port {bus}"))
-            for bus in buses
-        ]
-        one, two = (servers.enter_context(node.client()) for node in nodes)
-        one.execute_command("CLUSTER", "ADDSLOTSRANGE", 0, 8191)
-        two.execute_command("CLUSTER", "ADDSLOTSRANGE", 8192, 16383)
-        one.execute_command("CLUSTER", "MEET", "127.0.0.1", nodes[1].port, buses[1])
-        await until(lambda: all(db.cluster("info")["cluster_state"] == "ok" for db in (one, two)))
-        with pytest.raises(RedisUnavailable, match=r"set redis\.cluster"):
-            await RedisLink(RedisConfig(url=nodes[0].url)).ping()
-        async with linked(nodes[0].url, cluster=True) as link:
-            await caches_and_clears(link)
-            assert one.dbsize() and two.dbsize()
-            nodes[1].freeze()
-            calls = [link.call("GET", f"key {number}") for number in range(20)]
-            await asyncio.gather(*calls, return_exceptions=True)
-            assert not link.up
-            nodes[1].thaw()
-            await until(lambda: link.up)
-            await caches_and_clears(link)
+async def test_cluster(deployment):
+    one, two = await deployment.cluster()
+    with pytest.raises(RedisUnavailable, match=r"set redis\.cluster"):
+        await RedisLink(RedisConfig(url=one.url, **deployment.trust)).ping()
+    async with linked(one.url, cluster=True, **deployment.trust) as link:
+        await caches_and_clears(link)
+        await shares_limits(link)
+        assert one.db.dbsize() and two.db.dbsize()
+        two.freeze()
+        calls = [link.call("GET", f"key {number}") for number in range(20)]
+        await asyncio.gather(*calls, return_exceptions=True)
+        assert not link.up
+        two.thaw()
+        await until(lambda: link.up)
+        await caches_and_clears(link)
+
+
+@pytest.mark.parametrize("deployment", ["plain"], indirect=True)
+async def test_a_cluster_outlives_the_node_in_the_url(deployment):
+    named, other = await deployment.cluster()
+    heir = deployment.node(meeting=named)
+    await until(lambda: is_whole(heir))
+    heir.db.execute_command("CLUSTER", "REPLICATE", named.db.execute_command("CLUSTER", "MYID"))
+    await until(lambda: heir.db.info().get("master_link_status") == "up")
+    await until(lambda: f"127.0.0.1:{heir.port}" in other.db.cluster("nodes"))
+    async with linked(named.url, cluster=True) as link:
+        await caches_and_clears(link)
+        named.kill()
+        calls = [link.call("GET", f"key {number}") for number in range(20)]
+        await asyncio.gather(*calls, return_exceptions=True)
+        assert not link.up
+        heir.db.execute_command("CLUSTER", "FAILOVER", "TAKEOVER")
+        await until(lambda: link.up)
+        await caches_and_clears(link)
 
 
 @pytest.mark.parametrize(
