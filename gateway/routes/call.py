@@ -69,6 +69,10 @@ class Call:
     def cache_control(self) -> CacheControl:
         return CacheControl.parse(self.headers.get(b"cache-control"))
 
+    @property
+    def speaks_anthropic(self) -> bool:
+        return b"anthropic-version" in self.headers
+
     def path_parameter(self, name: str, default: str = "") -> str:
         value: str = self.scope["path_params"].get(name, default)
         return value
@@ -131,6 +135,8 @@ class Call:
     def _response_headers(self, content_type: bytes, extra: Headers | None) -> Headers:
         record = self.record
         headers = [(b"content-type", content_type), (b"x-request-id", record.id.encode())]
+        if self.speaks_anthropic:
+            headers.append((b"request-id", record.id.encode()))
         if record.model:
             headers.append((b"x-gateway-cache", record.cache.encode()))
         if record.backend:

@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from gateway.core.errors import GatewayError, Unavailable, WrongMethod
 from gateway.core.parameters import Json
-from gateway.fronts import openai
+from gateway.fronts import messages, openai
 from gateway.routes.call import Call
 from gateway.service import Service
 from gateway.web.asgi import AsgiWire
@@ -20,6 +20,8 @@ from gateway.web.wire import WIRE
 
 logger = logging.getLogger(__name__)
 
+# Routes that belong to no one API.
+_SHARED = ("models", "unknown")
 POST, GET = ("POST",), ("GET", "HEAD")
 CLIENT_LEFT = 499
 
@@ -55,7 +57,7 @@ class Endpoint:
             self._let_in(call)
             await route.handler(call)
         except GatewayError as error:
-            call.fail(_without_frames(error), route.error_body)
+            call.fail(_without_frames(error), self._error_shape(call))
         except ClientLeft:
             record.status = CLIENT_LEFT
         except asyncio.CancelledError:
@@ -73,6 +75,11 @@ class Endpoint:
                 service.observer.finished(record)
             if type(wire) is AsgiWire:
                 await wire.close()
+
+    def _error_shape(self, call: Call) -> Callable[[GatewayError], Json]:
+        if self._route.name in _SHARED and call.speaks_anthropic:
+            return messages.FRONT.error_body
+        return self._route.error_body
 
     def _let_in(self, call: Call) -> None:
         route, access = self._route, call.runtime.access

@@ -14,7 +14,7 @@ async def _list(call: Call) -> None:
     await call.runtime.until_probed()
     names = call.runtime.names(call.caller)
     listing: Json = {"object": "list", "data": [_entry(call, *item) for item in names.items()]}
-    if _speaks_anthropic(call):
+    if call.speaks_anthropic:
         first, last = next(iter(names), None), next(reversed(names), None)
         listing |= {"has_more": False, "first_id": first, "last_id": last}
     call.respond_json(listing)
@@ -34,7 +34,7 @@ def _entry(call: Call, name: str, model: Model) -> Json:
         "parent": None if name == model.name else model.name,
         "max_model_len": model.context_length(model.capabilities()),
     }
-    if not _speaks_anthropic(call):
+    if not call.speaks_anthropic:
         return entry
     created_at = datetime.fromtimestamp(created, UTC).isoformat()
     return entry | {
@@ -44,10 +44,6 @@ def _entry(call: Call, name: str, model: Model) -> Json:
         "lifecycle": "active",
         "max_input_tokens": entry["max_model_len"],
     }
-
-
-def _speaks_anthropic(call: Call) -> bool:
-    return b"anthropic-version" in call.headers
 
 
 async def _triton_metadata(call: Call) -> None:
