@@ -89,7 +89,7 @@ class OpenAIDecoder(ABC):
             if not chunk.keys() <= self._routine:
                 self._read_top(chunk, document, events)
             for choice in chunk.get("choices") or ():
-                index = choice.get("index") or 0
+                index = integer(number) if (number := choice.get("index")) else 0
                 if not choice.keys() <= _CHOICE:
                     self.read_extra(index, "choice", choice, _CHOICE, events)
                 if (logprobs := choice.get("logprobs")) and (

@@ -106,6 +106,7 @@ SOUND = {
     "chat": {
         "choices": [
             {
+                "index": 0,
                 "delta": {"content": "a", "tool_calls": [CALL]},
                 "logprobs": {"content": [TOKEN]},
                 "finish_reason": "stop",

@@ -23,6 +23,10 @@ OLD = {
     "inputs": {"random_seed": "UINT64", "min_length": "INT32"},
 }
 REPORTS = ["return_finish_reason", "return_num_input_tokens", "return_num_output_tokens"]
+SEEING = (
+    "{% for m in messages %}{% for part in m.content %}"
+    "{{ part.text if part.type == 'text' else '<image>' }}{% endfor %}{% endfor %}"
+)
 MODELS = TRITON | {
     "old-ensemble": served_by(lambda: TritonEnsemble(**OLD)),
     "old-vllm": served_by(lambda: TritonVllm(without=[*REPORTS, "return_logprobs"])),
@@ -31,6 +35,9 @@ MODELS = TRITON | {
     "cached": served_by(TritonEnsemble, cache={"mode": "always"}),
     "uncounted": served_by(TritonEnsemble, tokenizer=None),
     "dropping": served_by(TritonVllm, drop_params=["logit_bias"]),
+    "seeing": served_by(TritonVllm, tokenizer={"template": SEEING}),
+    "blind": served_by(TritonEnsemble, tokenizer={"template": SEEING}),
+    "adapted": served_by(TritonVllm, defaults={"lora_name": "sql"}),
     "failing": served_by(TritonVllm),
 }
 STREAMING = ["triton-vllm", "ensemble", "bls", "llmapi"]
@@ -205,9 +212,16 @@ def test_images_go_only_as_data_and_only_to_vllm(gateway, replicas):
         parts = [{"type": "text", "text": "See"}, {"type": "image_url", "image_url": {"url": url}}]
         return ask(gateway, "chat", model, messages=[user(parts)])
 
-    assert look("ensemble", "data:image/png;base64,AAAA").status == 400
-    assert look("triton-vllm", f"{replicas['triton-vllm'].url}/cat.png").status == 400
-    assert not any(replica.requests for replica in replicas.values())
+    assert look("blind", "data:image/png;base64,AAAA").status == 400
+    assert look("seeing", f"{replicas['seeing'].url}/cat.png").status == 400
+    assert look("seeing", "data:image/png;base64,AAAA").text == "Hello world"
+    [request] = replicas["seeing"].requests
+    assert (prompt(request), request.inputs["image"]) == ("See<image>", ["AAAA"])
+
+
+def test_a_models_defaults_can_choose_an_adapter(gateway, replicas, front):
+    ask(gateway, front, "adapted")
+    assert replicas["adapted"].last.options["lora_name"] == "sql"
 
 
 def test_the_prompt_is_sent_as_it_is(gateway, replicas):
