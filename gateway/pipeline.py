@@ -14,7 +14,7 @@ from gateway.generation.model import Model
 from gateway.generation.settings import apply_settings
 from gateway.runtime import Runtime
 
-_POOL_FAILURES = (ReplicaError, Unavailable, RateLimited)
+POOL_FAILURES = (ReplicaError, Unavailable, RateLimited)
 
 
 async def admit(
@@ -68,7 +68,7 @@ class _Order:
         generation = Generation(self.model, self.settled, self.adapter, record, sink)
         try:
             await generation.run()
-        except _POOL_FAILURES as error:
+        except POOL_FAILURES as error:
             if generation.has_written:
                 raise
             await self.fall_back(error, record, sink)

@@ -88,7 +88,7 @@ class KServeConfig(Section):
     normalize: bool = True
     """Scale embeddings to length 1."""
     activation: Literal["auto", "softmax", "sigmoid", "none"] = "auto"
-    """What turns logits into probabilities. `auto`: sigmoid for one label or multi-label models."""
+    """What turns logits into probabilities. `auto` goes by `config.json` and the label count."""
 
 
 class ModelConfig(Section):

@@ -37,6 +37,7 @@ class Record:
     error: GatewayError | None = None  # Also one that came after status 200.
     finish_reason: str = ""
     usage: Usage | None = None
+    cached_tokens: int = 0  # Those of the usage's prompt tokens whose inputs the cache held.
 
     def note_dropped(self, names: tuple[str, ...]) -> None:
         self.dropped += tuple(name for name in names if name not in self.dropped)

@@ -7,7 +7,7 @@ from gateway.core.reply import Choice
 from gateway.core.requests import TextRequest
 from gateway.fronts.base import Encoder, Front
 from gateway.fronts.openai import Delivery, OpenAIEncoder, error_body, split_delivery
-from gateway.fronts.validation import Shape
+from gateway.fronts.validation import Shape, refuse_template
 
 
 class _Body(Delivery, ChatFields):
@@ -21,11 +21,7 @@ def decode(body: Json) -> tuple[TextRequest, Encoder]:
     _SHAPE.check(body)
     if "messages" not in body:
         raise InvalidRequest("'messages' is required.", param="messages")
-    if body.get("chat_template") is not None:
-        raise InvalidRequest(
-            "'chat_template' cannot come from a request. Set it in the gateway's config.",
-            param="chat_template",
-        )
+    refuse_template(body)
     request, include_usage = split_delivery(body, "chat", "chat")
     return request, _Encoder(request, include_usage)
 

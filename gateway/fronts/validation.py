@@ -21,6 +21,14 @@ class Shape:
             raise _explain(value, error.errors(include_url=False)) from None
 
 
+def refuse_template(body: dict[str, Any]) -> None:
+    if body.get("chat_template") is not None:
+        raise InvalidRequest(
+            "'chat_template' cannot come from a request. Set it in the gateway's config.",
+            param="chat_template",
+        )
+
+
 def _explain(value: object, faults: list[ErrorDetails]) -> InvalidRequest:
     paths = [_path(value, fault) for fault in faults]
     # Of a union's members, the one that got furthest is the one that the client meant.

@@ -48,7 +48,7 @@ class Generation:
         if len(parts) == 1:
             await self._run(parts[0])
         else:
-            await _all_or_first_error([self._run(part) for part in parts])
+            await all_or_first_error([self._run(part) for part in parts])
         if usage := await self._tally.total(self._whole, self._prompts):
             self._held.append(usage)
         self.has_written = True
@@ -94,7 +94,7 @@ class Generation:
         for part in parts:
             part.tried = list(shared.tried) if failure else []
         try:
-            await _all_or_first_error([self._run(part) for part in parts])
+            await all_or_first_error([self._run(part) for part in parts])
         except Unavailable as error:
             raise failure or error from None
 
@@ -132,7 +132,7 @@ def _count_prompts(request: TextRequest) -> int:
     return len(texts) + (1 if isinstance(embeds, str) else len(embeds))
 
 
-async def _all_or_first_error(works: list[Coroutine[None, None, None]]) -> None:
+async def all_or_first_error(works: list[Coroutine[None, None, None]]) -> None:
     try:
         async with asyncio.TaskGroup() as group:
             for work in works:

@@ -1,5 +1,12 @@
 """What each path does. A module lists its `ROUTES`; `endpoint` runs one for a `call`."""
 
-from gateway.routes import models, operations, text
+from gateway.routes import audio, models, operations, pooling, text, tokens
 
-ROUTES = (*text.ROUTES, *models.ROUTES, *operations.ROUTES)
+ROUTES = (
+    *text.ROUTES,
+    *pooling.ROUTES,
+    *tokens.ROUTES,
+    *audio.ROUTES,
+    *models.ROUTES,
+    *operations.ROUTES,
+)

@@ -10,7 +10,7 @@ from gateway.routes.call import Call
 
 _EVENT_STREAM = b"text/event-stream; charset=utf-8"
 # These keep proxies in front from buffering or compressing the stream.
-_STREAM_HEADERS = [(b"cache-control", b"no-cache, no-transform"), (b"x-accel-buffering", b"no")]
+STREAM_HEADERS = [(b"cache-control", b"no-cache, no-transform"), (b"x-accel-buffering", b"no")]
 
 
 class WholeAnswer:
@@ -77,7 +77,7 @@ class StreamedAnswer:
 
     def _start(self) -> None:
         if not self._call.streaming:
-            self._call.start_stream(_EVENT_STREAM, _STREAM_HEADERS, self._encoder.fail)
+            self._call.start_stream(_EVENT_STREAM, STREAM_HEADERS, self._encoder.fail)
 
     def _send(self, data: bytes) -> Backlog:
         call = self._call

@@ -6,11 +6,10 @@ from gateway import pipeline
 from gateway.core.record import Record
 from gateway.fronts import chat, completions, messages, responses, triton
 from gateway.fronts.base import Front
+from gateway.routes.admission import BYTES_A_TOKEN
 from gateway.routes.answers import StreamedAnswer, WholeAnswer
 from gateway.routes.call import Call
 from gateway.routes.endpoint import Route, with_and_without_v1
-
-_BYTES_A_TOKEN = 4
 
 
 async def _generate(front: Front, call: Call) -> None:
@@ -33,7 +32,7 @@ def _tokens_used(record: Record, size: int, pieces: int) -> int:
     if record.usage:
         return record.usage.prompt_tokens + record.usage.completion_tokens
     was_worked_on = pieces or (record.backend and record.error is None)
-    return size // _BYTES_A_TOKEN + pieces if was_worked_on else 0
+    return size // BYTES_A_TOKEN + pieces if was_worked_on else 0
 
 
 def _route(name: str, path: str, front: Front) -> Route:

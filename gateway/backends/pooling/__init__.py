@@ -1,0 +1,23 @@
+"""Embeddings, classes and scores, as servers give them."""
+
+from gateway.backends.pooling.kserve import KServeBackend
+from gateway.backends.pooling.relay import RelayBackend
+from gateway.backends.pooling.tensors import Encoder
+from gateway.config.models import ModelConfig
+from gateway.core.capabilities import Capabilities
+from gateway.core.pooling import PoolingBackend, PoolingRequest
+
+__all__ = ["Encoder", "pooling_backend"]
+
+
+def pooling_backend(
+    request: PoolingRequest,
+    known: Capabilities,
+    adapter: str | None,
+    config: ModelConfig,
+    encoder: Encoder,
+) -> PoolingBackend:
+    """Raises `InvalidRequest` if such a replica cannot serve the request."""
+    if "kserve" in known.apis:
+        return KServeBackend(request, known, config, encoder)
+    return RelayBackend(request, known, adapter or known.model, config.labels)

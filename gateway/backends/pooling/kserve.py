@@ -1,0 +1,181 @@
+"""Pooling tasks over a plain Triton model's `infer`, with the tensors that its metadata names."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import orjson
+
+from gateway.backends.failures import triton_failure
+from gateway.backends.pooling import numbers
+from gateway.backends.pooling.heads import Head
+from gateway.backends.pooling.options import screen_options, wrong_form, wrong_task
+from gateway.backends.pooling.tensors import (
+    Encoder,
+    Row,
+    Tokens,
+    plain_name,
+    read_rows,
+    text_tensors,
+    token_tensors,
+)
+from gateway.backends.triton import model_path
+from gateway.config.models import ModelConfig
+from gateway.core.capabilities import Capabilities, Tensor
+from gateway.core.errors import ContextOverflow, GatewayError, InvalidRequest
+from gateway.core.http import HttpRequest, HttpResponse
+from gateway.core.parameters import Json
+from gateway.core.pooling import PoolingPlan, PoolingRequest, Result, Results
+
+# For a model that sets no limit, and for one that answers with a vector for every token.
+_MODEST_BATCH = 32
+_QUERY = re.compile("quer|question", re.IGNORECASE)
+_TEXT = re.compile("text|input|prompt|sentence", re.IGNORECASE)
+
+
+class KServeBackend:
+    def __init__(
+        self, request: PoolingRequest, known: Capabilities, config: ModelConfig, encoder: Encoder
+    ) -> None:
+        if request.task == "pooling":
+            raise wrong_task(request, "only vLLM has that route")
+        if request.form != "text":
+            raise wrong_form(request)
+        self._request, self._known, self._encoder = request, known, encoder
+        self._head = Head(request, known.outputs, config, encoder)
+        # An embedding model scores a pair by the cosine of its two vectors.
+        self._by_cosine = request.has_pairs and self._head.kind == "vectors"
+        by_role = {plain_name(name): tensor for name, tensor in known.inputs.items()}
+        self._ids = by_role.get("input_ids")
+        honoured = {"use_activation", "encoding_format"}
+        if request.task == "embed":
+            honoured.add("dimensions")
+        if self._ids:
+            if encoder.tokenize is None:
+                raise wrong_task(
+                    request, "it takes token ids, so set a `tokenizer` that has a tokenizer.json"
+                )
+            honoured.add("truncate_prompt_tokens")
+            shape = self._ids.shape
+            batches = len(shape) > 1 and "attention_mask" in by_role
+        else:
+            self._texts = self._find_texts()
+            shape = next(iter(self._texts.values())).shape
+            batches = shape != (2,) and bool(shape)
+        # A model with a fixed batch size gets the last row again to fill it.
+        self._least_rows = max(shape[0], 1) if shape and (batches or len(shape) > 1) else 1
+        self._most_rows = self._find_most_rows(shape[0]) if batches else 1
+        self.batch_size = max(self._most_rows - self._by_cosine, 1)
+        others = screen_options(request.fields, honoured, "this Triton model")
+        self.dropped = tuple(name for name in others if request.fields[name] is not None)
+
+    def plan(self, batch: PoolingRequest) -> PoolingPlan:
+        owners: dict[str, int] = {}  # Each text of the pairs, and the first pair that has it.
+        for index, pair in enumerate(batch.inputs if self._by_cosine else ()):
+            for text in pair:
+                owners.setdefault(text, index)
+        items: list[Any] = list(owners) or batch.inputs
+        lengths: list[int | None] = [None] * len(items)
+        if self._ids:
+            places = owners.values() or range(len(items))
+            items = [
+                self._tokens(item, batch.describe(place))
+                for item, place in zip(items, places, strict=True)
+            ]
+            lengths = [len(tokens.ids) for tokens in items]
+        step = self._most_rows
+        parts = [items[start : start + step] for start in range(0, len(items), step)]
+
+        def decode(responses: list[HttpResponse]) -> Results:
+            rows = zip(self._rows(responses, parts), lengths, strict=True)
+            results = [self._result(row, length) for row, length in rows]
+            if self._by_cosine:
+                by_text = dict(zip(owners, results, strict=True))
+                results = [_similarity(by_text[query], by_text[d]) for query, d in batch.inputs]
+            return Results(results)
+
+        return PoolingPlan([self._infer(part) for part in parts], decode)
+
+    def failure(self, status: int, body: bytes) -> GatewayError:
+        return triton_failure(status, body)
+
+    def _find_texts(self) -> dict[str, Tensor]:
+        inputs = self._known.inputs
+        names = [name for name, tensor in inputs.items() if tensor.datatype == "BYTES"]
+        holds_pair = len(names) == 1 and inputs[names[0]].shape[-1:] == (2,)
+        if self._request.has_pairs and not self._by_cosine:
+            fits = holds_pair or len(names) == 2
+            names.sort(key=lambda name: not _QUERY.search(name))
+            wanted = "two text inputs, or one whose last dimension is 2"
+        else:
+            names = names if len(names) == 1 else list(filter(_TEXT.search, names))
+            fits = len(names) == 1 and not holds_pair
+            wanted = "one text input"
+        if not fits:
+            listed = ", ".join(inputs) or "none"
+            reason = f"that takes `input_ids`, or {wanted}, and its inputs are {listed}"
+            raise wrong_task(self._request, reason)
+        return {name: inputs[name] for name in names}
+
+    def _find_most_rows(self, first_dimension: int) -> int:
+        if first_dimension > 0:
+            return first_dimension
+        most = self._known.max_batch_size or _MODEST_BATCH
+        is_per_token = len(self._known.outputs[self._head.output].shape) > 2
+        return min(most, _MODEST_BATCH) if is_per_token else most
+
+    def _tokens(self, item: Any, name: str) -> Tokens:
+        assert self._ids and self._encoder.tokenize
+        limits = [self._encoder.context_length or 0, self._ids.shape[-1]]
+        context = min((limit for limit in limits if limit > 0), default=None)
+        kept = self._request.fields.get("truncate_prompt_tokens")
+        if kept == 0 or (kept == -1 and context is None):
+            raise InvalidRequest(
+                "'truncate_prompt_tokens' must be positive, or -1 with a known `context_length`.",
+                param="truncate_prompt_tokens",
+            )
+        [tokens] = self._encoder.tokenize([item], context if kept == -1 else kept)
+        if not tokens.ids:
+            raise InvalidRequest(f"'{name}' has no tokens.", param=name)
+        if context and len(tokens.ids) > context:
+            raise ContextOverflow(
+                f"This model's maximum context length is {context} tokens, and '{name}' makes "
+                f'{len(tokens.ids)}. Shorten it, or send "truncate_prompt_tokens": -1.',
+                param=name,
+            )
+        return tokens
+
+    def _infer(self, part: list[Any]) -> HttpRequest:
+        rows = part + part[-1:] * (self._least_rows - len(part))
+        if self._ids:
+            pad_id = self._encoder.config.get("pad_token_id")
+            pad_id = pad_id if isinstance(pad_id, int) and pad_id > 0 else 0
+            inputs = token_tensors(self._known.inputs, rows, pad_id)
+        else:
+            inputs = text_tensors(self._texts, rows)
+        # Binary is a fifth of the size, needs no parsing, and is the only way to get FP16.
+        output: Json = {"name": self._head.output, "parameters": {"binary_data": True}}
+        body = orjson.dumps({"inputs": inputs, "outputs": [output]})
+        return HttpRequest("POST", f"{model_path(self._known.model)}/infer", body)
+
+    def _rows(self, responses: list[HttpResponse], parts: list[list[Any]]) -> Iterator[Row]:
+        for response, part in zip(responses, parts, strict=True):
+            sent = max(len(part), self._least_rows)
+            yield from read_rows(response, self._head.output, sent)[: len(part)]
+
+    def _result(self, row: Row, length: int | None) -> Result:
+        if self._head.kind == "vectors":
+            return Result(vector=self._head.vector(row, length), tokens=length)
+        probs = self._head.probabilities(row)
+        if self._request.task == "classify":
+            fields = {"label": self._head.label(probs), "probs": probs, "num_classes": len(probs)}
+            return Result(fields, tokens=length)
+        if len(probs) != 1:
+            raise wrong_task(self._request, f"it gives {len(probs)} classes, and a score is one")
+        return Result({"score": probs[0]}, tokens=length)
+
+
+def _similarity(query: Result, document: Result) -> Result:
+    assert query.vector and document.vector
+    tokens = query.tokens + document.tokens if query.tokens and document.tokens else None
+    return Result({"score": numbers.cosine(query.vector, document.vector)}, tokens=tokens)

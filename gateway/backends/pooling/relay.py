@@ -1,0 +1,171 @@
+"""The routes for pooling tasks that vLLM, SGLang, llama.cpp and Ollama have of their own."""
+
+import base64
+import sys
+from array import array
+from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
+from typing import Any
+
+import orjson
+
+from gateway.backends.documents import WRONG_SHAPE, integer, wrong_shape
+from gateway.backends.failures import openai_failure
+from gateway.backends.pooling import numbers
+from gateway.backends.pooling.options import (
+    TOKEN_IDS_ADVICE,
+    screen_options,
+    wrong_form,
+    wrong_task,
+)
+from gateway.core.capabilities import Capabilities
+from gateway.core.errors import GatewayError, InvalidRequest, ReplicaError
+from gateway.core.http import HttpRequest, HttpResponse
+from gateway.core.parameters import Json
+from gateway.core.pooling import PoolingPlan, PoolingRequest, Result, Results
+
+# Bounds the time that parsing one answer keeps the GIL, and spreads a large request over replicas.
+_BATCH_SIZE = 256
+_EMBEDDING_ITEM = frozenset({"index", "object", "embedding", "encoding_format"})
+
+
+@dataclass(frozen=True, slots=True)
+class _Server:
+    paths: dict[str, str]  # By task. Without a route for scores, that for reranking gives them.
+    is_vllm: bool = False  # Whether it takes vLLM's options, conversations and images.
+    takes_ids: bool = True
+    takes_objects: bool = False  # Inputs to embed, such as {text, image}.
+    one_id_list: bool = False  # Whether it classifies only one list of token ids at a time.
+
+
+_EMBED = {"embed": "/v1/embeddings"}
+_VLLM = _Server(
+    _EMBED | {task: f"/{task}" for task in ("classify", "score", "rerank", "pooling")}, is_vllm=True
+)
+_SERVERS = {
+    "vllm": _VLLM,
+    "generic": _VLLM,
+    # Its /v1/score is something else: the probabilities of given tokens.
+    "sglang": _Server(
+        _EMBED | {"classify": "/v1/classify", "rerank": "/v1/rerank"},
+        takes_objects=True,
+        one_id_list=True,
+    ),
+    "llama.cpp": _Server(_EMBED | {"rerank": "/v1/rerank"}),
+    "ollama": _Server(_EMBED, takes_ids=False),
+}
+
+
+class RelayBackend:
+    dropped: tuple[str, ...] = ()
+
+    def __init__(
+        self, request: PoolingRequest, known: Capabilities, name: str, labels: list[str] | None
+    ) -> None:
+        server = _SERVERS.get(known.engine)
+        if server is None:
+            raise wrong_task(request, "its replicas generate text; for others set `api: kserve`")
+        by_reranking = request.task == "score" and "score" not in server.paths
+        self._task = "rerank" if by_reranking else request.task
+        if self._task not in server.paths:
+            raise wrong_task(request, f"{known.engine} has no route for that")
+        if not _takes(server, request):
+            raise wrong_form(request)
+        if not server.is_vllm:
+            screen_options(request.fields, (), known.engine)
+        self._request, self._name, self._labels = request, name, labels
+        self._path = server.paths[self._task]
+        self._singly = server.one_id_list and (request.task, request.form) == ("classify", "tokens")
+        # Some rerankers read all the documents together.
+        self.batch_size = sys.maxsize if request.has_pairs else _BATCH_SIZE
+
+    def plan(self, batch: PoolingRequest) -> PoolingPlan:
+        parts = self._parts(batch)
+        bodies = [{"model": self._name, **inputs, **batch.fields} for inputs, _ in parts]
+
+        def decode(responses: list[HttpResponse]) -> Results:
+            read = [self._read(r, count) for r, (_, count) in zip(responses, parts, strict=True)]
+            totals = [part.tokens for part in read if part.tokens is not None]
+            each = [result for part in read for result in part.each]
+            return Results(each, sum(totals) if len(totals) == len(read) else None)
+
+        return PoolingPlan(
+            [HttpRequest("POST", self._path, orjson.dumps(b)) for b in bodies], decode
+        )
+
+    def failure(self, status: int, body: bytes) -> GatewayError:
+        error = openai_failure(status, body)
+        if self._request.form == "tokens" and type(error) is InvalidRequest:
+            error.message += f" {TOKEN_IDS_ADVICE}"
+        return error
+
+    def _parts(self, batch: PoolingRequest) -> list[tuple[Json, int]]:
+        """For each request: the fields that hold its inputs, and how many they are."""
+        inputs = batch.inputs
+        if not batch.has_pairs:
+            if batch.bare or self._singly:
+                return [({batch.names[0]: item}, 1) for item in inputs]
+            return [({batch.names[0]: inputs}, len(inputs))]
+        runs = [(query, [pair[1] for pair in run]) for query, run in groupby(inputs, itemgetter(0))]
+        if self._task == "rerank":
+            return [({"query": query, "documents": texts}, len(texts)) for query, texts in runs]
+        sides = runs[0] if len(runs) == 1 else zip(*inputs, strict=True)
+        return [(dict(zip(batch.names, sides, strict=True)), len(inputs))]
+
+    def _read(self, response: HttpResponse, count: int) -> Results:
+        answer = numbers.parse_exactly(response.body)
+        if isinstance(answer, list):  # SGLang's ranking.
+            answer = {"results": answer}
+        try:
+            if answer.get("error") or answer.get("object") == "error":
+                raise self.failure(200, bytes(response.body))
+            items = answer["results" if self._task == "rerank" else "data"]
+            by_index = {item.get("index", place): item for place, item in enumerate(items)}
+            if len(items) != count:
+                raise ReplicaError(f"The replica gave {len(items)} results for {count} inputs.")
+            usage = answer.get("usage") or {}
+            total = usage.get("prompt_tokens") or usage.get("total_tokens")
+            each = [self._result(by_index[index]) for index in range(count)]
+            return Results(each, integer(total) if total else None)
+        except WRONG_SHAPE:
+            raise wrong_shape(bytes(response.body[:2000])) from None
+
+    def _result(self, item: Json) -> Result:
+        if self._task == "embed":
+            dimensions = self._request.fields.get("dimensions")
+            vector = numbers.shortened(_vector(item["embedding"]), dimensions)
+            return Result({n: v for n, v in item.items() if n not in _EMBEDDING_ITEM}, vector)
+        if self._task == "rerank":
+            score = item["relevance_score" if "relevance_score" in item else "score"]
+            numbers.require_finite([score])
+            tokens = (item.get("meta_info") or {}).get("prompt_tokens")
+            return Result({"score": score}, tokens=integer(tokens) if tokens else None)
+        if self._task == "score":
+            numbers.require_finite([item["score"]])
+        elif self._task == "classify":
+            numbers.require_finite(item["probs"])
+            if self._labels:
+                item["label"] = numbers.best_label(item["probs"], self._labels)
+        elif "data" not in item:
+            raise KeyError("data")
+        item.pop("index", None)
+        return Result(item)
+
+
+def _takes(server: _Server, request: PoolingRequest) -> bool:
+    if request.form == "tokens":
+        return server.takes_ids
+    if request.form == "text" or server.is_vllm:
+        return True
+    return server.takes_objects and all(isinstance(item, dict) for item in request.inputs)
+
+
+def _vector(embedding: Any) -> "array[float]":
+    """Either encoding is read, since some servers ignore `encoding_format`."""
+    if isinstance(embedding, str):
+        vector = array("f", base64.b64decode(embedding, validate=True))
+        numbers.require_finite(vector)
+        return vector
+    numbers.require_finite(embedding)
+    return numbers.compact(embedding)
