@@ -1,0 +1,1 @@
+"""What the gateway costs, beside other proxies. `scripts/bench` runs it."""

@@ -1,0 +1,130 @@
+"""The tables and the plot of `docs/performance.md`."""
+
+import platform
+import re
+import statistics
+import subprocess
+from pathlib import Path
+
+from benchmarks.overhead import scaling
+from benchmarks.overhead.comparing import Row
+from benchmarks.overhead.load import Measure
+from benchmarks.overhead.servers import ALL_CORES, ROOT
+
+Results = dict[Row, list[Measure]]
+
+_TITLES = {
+    "request": "CPU for a request",
+    "token": "CPU for a streamed token",
+    "latency": "Added latency, median",
+}
+
+
+def _figures(results: Results, unit: str) -> dict[Row, list[float]]:
+    if unit != "latency":
+        return {row: [m.cpu for m in runs] for row, runs in results.items() if row.unit == unit}
+    direct = next(runs for row, runs in results.items() if row.server == "backend")
+    return {
+        row: [m.median_latency - base.median_latency for m, base in zip(runs, direct, strict=True)]
+        for row, runs in results.items()
+        if row.unit == unit and row.server != "backend"
+    }
+
+
+def _table(*rows: tuple[str, ...]) -> str:
+    lines = [rows[0], ("---",) * len(rows[0]), *rows[1:]]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def comparison(results: Results) -> str:
+    tables = []
+    for unit, title in _TITLES.items():
+        figures = _figures(results, unit)
+        smg = next((runs for row, runs in figures.items() if row.server == "smg"), None)
+        rows = [(title, "µs", "Range", "× smg", "Target")]
+        for row, runs in figures.items():
+            ratio = smg and statistics.median(a / b for a, b in zip(runs, smg, strict=True))
+            verdict = ""
+            if ratio and row.target:
+                verdict = f"{row.target}: {'met' if ratio <= row.target else '**missed**'}"
+            median, spread = statistics.median(runs), f"{min(runs):,.0f}–{max(runs):,.0f}"
+            rows.append(
+                (row.label, f"{median:,.0f}", spread, f"{ratio:.2f}" if ratio else "", verdict)
+            )
+        tables.append(_table(*rows))
+    return "\n\n".join(tables)
+
+
+def scale(rounds: int, seconds: int) -> str:
+    ready, resident = scaling.start_up()
+    memory = [("Start and memory", "")]
+    memory.append(("From the command to `/ready`, on one core", f"{ready:.2f} s"))
+    memory.append(("Resident then, with no tokenizer", f"{resident / 1e6:.0f} MB"))
+    for model, label in (("m", "relayed"), ("triton-tools", "from Triton with stops and tools")):
+        each = f"{scaling.open_streams(model) / 1000:.1f} kB each"
+        memory.append((f"{scaling.STREAMS:,} open streams, {label}, all correct", each))
+    large = [
+        ("Large work", "CPU for a tenth", "For all", "Ratio", "Longest wait of another stream")
+    ]
+    for name, (tenth, whole, wait) in scaling.large_work().items():
+        costs = (f"{tenth * 1e3:.1f} ms", f"{whole * 1e3:.1f} ms", f"{whole / tenth:.1f}")
+        large.append((name, *costs, f"{wait * 1e3:.0f} ms"))
+    workers = [("Workers", "Requests a second", "CPU for a request")]
+    for count, (rate, cpu) in scaling.workers(rounds, seconds).items():
+        workers.append((str(count), f"{rate:,.0f}", f"{cpu:.0f} µs"))
+    return "\n\n".join(_table(*rows) for rows in (memory, large, workers))
+
+
+def setting(peers: list[str], rounds: int, seconds: int) -> str:
+    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    versions = ", ".join(f"{name} {_version(name)}" for name in peers)
+    return (
+        f"{cpu[1] if cpu else platform.machine()}, {len(ALL_CORES)} cores; "
+        f"Python {platform.python_version()}; {versions}.\n"
+        f"Medians of {rounds} rounds of {seconds} s. Ratios are taken within a round."
+    )
+
+
+def _version(name: str) -> str:
+    if name == "nginx":
+        banner = subprocess.run(["nginx", "-v"], capture_output=True, text=True, check=True).stderr
+        return re.search(r"nginx/(\S+)", banner)[1]
+    pins = (ROOT / f"requirements/{name}.txt").read_text()
+    return re.search(rf"^{name}==(\S+)", pins, re.MULTILINE)[1]
+
+
+def plot(results: Results, path: Path) -> None:
+    from matplotlib import pyplot
+
+    pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9}
+    panels = {
+        unit: {
+            row: statistics.median(runs)
+            for row, runs in _figures(results, unit).items()
+            if row.target or not row.label.startswith("gateway")
+        }
+        for unit in ("request", "token")
+    }
+    heights = [len(bars) for bars in panels.values()]
+    figure, all_axes = pyplot.subplots(2, figsize=(8, 5), height_ratios=heights, layout="tight")
+    for axes, (unit, bars) in zip(all_axes, panels.items(), strict=True):
+        rows = sorted(bars, key=bars.get, reverse=True)
+        edge = 1.15 * max(value for row, value in bars.items() if row.server != "litellm")
+        colours = ["#2563eb" if row.target else "#9ca3af" for row in rows]
+        lengths = [min(bars[row], edge) for row in rows]
+        drawn = axes.barh([row.label for row in rows], lengths, color=colours)
+        labels = [f"{bars[row]:,.0f}" + " (off the scale)" * (bars[row] > edge) for row in rows]
+        axes.bar_label(drawn, labels, padding=3)
+        axes.set(xlim=(0, edge * 1.35), xticks=[])
+        axes.set_title(f"{_TITLES[unit]}, in µs", loc="left")
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.savefig(path, metadata={"Date": None, "Creator": None})
+
+
+def replace_section(page: Path, name: str, text: str) -> None:
+    opening, closing = f"<!-- {name} -->", f"<!-- /{name} -->"
+    before, _, rest = page.read_text().partition(opening)
+    _, found, after = rest.partition(closing)
+    if not found:
+        raise ValueError(f"{page} has no section between {opening} and {closing}.")
+    page.write_text(f"{before}{opening}\n{text}\n{closing}{after}")
