@@ -52,6 +52,7 @@ class Observer:
         self._run_folder = run_folder
         self._workers: Workers | None = None
         self._earlier_edits = {"reloads": 0, "failures": 0}
+        self._counted_refusal: str | None = None
         self._output = standard_output()
         self._tally = Tally()
         self._in_flight = 0
@@ -81,6 +82,8 @@ class Observer:
         # A worker that replaces another counts the config's edits on from where the others are.
         others = [other.status["config"] for other in await workers.others()]
         own = self._status()["config"]
+        latest = max((own, *others), key=lambda config: config["reloads"] + config["failures"])
+        self._counted_refusal = None if latest is own else latest["error"]
         for name in self._earlier_edits:
             self._earlier_edits[name] = max(config[name] for config in (own, *others)) - own[name]
         workers.join()
@@ -139,6 +142,10 @@ class Observer:
         self._settle()
         status = self._status()
         config = status["config"]
+        if self._counted_refusal and (config["reloads"] or config["failures"]):
+            # A new worker's first look at the file finds the fault that the others have counted.
+            self._earlier_edits["failures"] -= config["error"] == self._counted_refusal
+            self._counted_refusal = None
         edits = {name: config[name] + count for name, count in self._earlier_edits.items()}
         status = status | {"config": config | edits}
         return Snapshot(status, self._tally.dump(), self._in_flight, self._output.dropped)

@@ -1,0 +1,215 @@
+"""The admin page in headless Chromium."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.end_to_end.observe.watching import program
+from tests.support.asking import chat
+from tests.support.process import wait_for
+from tests.support.redis import RedisServer
+from tests.support.replicas import HANG, ChatOnly, Fail, Gate, Think, TritonVllm, Vllm
+
+pytestmark = pytest.mark.real
+
+MARKUP = "<img src=x onerror=alert(1)><b id=injected>&amp;</b>"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program("chromium"))
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a gateway's page, which must not throw, run markup or ask another origin."""
+    context, faults = browser.new_context(), []
+
+    def visit(gateway):
+        def on_request(request):
+            if not request.url.startswith(f"{gateway.url}/"):
+                faults.append(request.url)
+
+        def on_console(message):
+            if not message.text.startswith("Failed to load resource"):
+                faults.append(message.text)
+
+        page = context.new_page()
+        page.on("request", on_request)
+        page.on("console", on_console)
+        page.on("pageerror", faults.append)
+        page.goto(f"{gateway.url}/admin")
+        return page
+
+    yield visit
+    injected = [page.locator("img, #injected").count() for page in context.pages]
+    context.close()
+    assert not faults and not any(injected)
+
+
+@pytest.fixture(scope="module")
+def triton(module_stage):
+    return module_stage.start(TritonVllm())
+
+
+@pytest.fixture(scope="module")
+def chat_only(module_stage):
+    return module_stage.start(ChatOnly(model=MARKUP))
+
+
+@pytest.fixture(scope="module")
+def gateway(module_stage, triton, chat_only):
+    smol = {"backends": [triton.url], "tokenizer": module_stage.tokenizer()}
+    return module_stage.gateway({"models": {"m": smol, MARKUP: {"backends": [chat_only.url]}}})
+
+
+def say(page, text):
+    page.get_by_label("Message").fill(text)
+    page.get_by_label("Message").press("Enter")
+    return page.locator(".turn").last
+
+
+def plot(page, title):
+    return page.locator("#plots .card", has_text=title)
+
+
+def test_without_a_file_replicas_are_shown_as_they_fail_and_return(stage, visit):
+    sound, failing = stage.start(Vllm()), stage.start(Vllm())
+    gateway = stage.gateway(None, "--backend", sound.url, "--backend", failing.url)
+    page = visit(gateway)
+    rows = [page.get_by_role("row", name=replica.url).first for replica in (sound, failing)]
+    expect(rows[1]).to_contain_text(re.compile("healthy.*vllm"))
+    expect(page.locator("#config")).to_contain_text("none")
+    failing.stop()
+    expect(rows[1]).to_contain_text("down")
+    expect(rows[0]).to_contain_text("healthy")
+    failing.start()
+    expect(rows[1]).to_contain_text("healthy")
+
+    gateway.kill()
+    expect(page.locator("#state")).to_have_text("Unreachable")
+    gateway.start()
+    expect(page.locator("#state")).to_have_text("Ready")
+    expect(page.locator("#problem")).to_be_hidden()
+
+
+def test_plots_follow_the_traffic(visit, gateway):
+    page = visit(gateway)
+    expect(page.locator("#plots .card")).to_have_count(5)
+    expect(plot(page, "Cache hits").locator("path.line")).to_have_count(0)
+
+    def shows_traffic():
+        chat(gateway, temperature=0, stream=True)
+        readings = page.locator(".readings > :first-child b").all_inner_texts()
+        return all(re.search("[1-9]", reading) for reading in readings)
+
+    wait_for(shows_traffic)
+    for card in page.locator("#plots .card").all():
+        assert "NaN" not in card.locator("path.line").first.get_attribute("d")
+    expect(plot(page, "Cache hits").locator("b")).to_have_text(re.compile(r"\d+%"))
+
+
+def test_the_cache_is_cleared_after_a_question(visit, gateway):
+    def result():
+        return chat(gateway, temperature=0, seed=7).headers["x-gateway-cache"]
+
+    page = visit(gateway)
+    assert result() == "miss"
+    page.get_by_label("Model to clear").select_option("m")
+    page.get_by_role("button", name="Clear cache").click()  # The question is dismissed.
+    assert result() == "hit"
+    page.once("dialog", lambda dialog: dialog.accept())
+    page.get_by_role("button", name="Clear cache").click()
+    expect(page.locator("#cleared")).to_have_text("Cleared the cache of m.")
+    assert result() == "miss"
+
+
+def test_the_state_of_the_config_and_of_redis(stage, visit, triton):
+    redis = stage.start(RedisServer())
+    good = {"redis": {"url": redis.url}, "models": {"m": {"backends": [triton.url]}}}
+    gateway = stage.gateway(good)
+    page = visit(gateway)
+    notices = page.locator("#notices")
+    expect(page.locator("#config")).to_contain_text(str(gateway.config_path))
+    expect(notices).to_be_hidden()
+
+    gateway.write_config(good | {MARKUP: 1})
+    expect(notices).to_contain_text(re.compile(rf"refused.*config.yaml:\d+: {re.escape(MARKUP)}"))
+    gateway.write_config(good | {"server": {"workers": 2}})
+    expect(notices).to_have_text(re.compile("^[^.]*restart *server.workers$"))
+    expect(page.locator("#config")).to_contain_text("1 applied, 1 refused")
+    redis.kill()
+    chat(gateway, temperature=0)
+    expect(notices).to_contain_text("Redis is down")
+
+
+def test_a_key_is_asked_for_and_kept_for_the_tab(stage, visit, chat_only):
+    keys = [{"name": "team", "key": "plain"}, {"name": "ops", "key": "clé-7", "admin": True}]
+    gateway = stage.gateway({"keys": keys, "models": {"m": {"backends": [chat_only.url]}}})
+    page = visit(gateway)
+
+    def enter(key):
+        page.get_by_label("Admin key").fill(key)
+        page.get_by_role("button", name="Unlock").click()
+
+    for key, refusal in (("wrong", "not valid"), ("plain", "not an admin key")):
+        enter(key)
+        expect(page.locator("#refusal")).to_contain_text(refusal)
+    assert chat_only.url not in page.content()
+    enter("clé-7")
+    expect(page.locator("#pools")).to_contain_text(chat_only.url)
+    page.reload()
+    expect(page.locator("#state")).to_have_text("Ready")
+    expect(say(page, "Hi").locator(".content")).to_have_text("Hello world")
+    gateway.wait_for_log(route="chat", key="ops")
+    expect(visit(gateway).get_by_label("Admin key")).to_be_visible()
+
+
+def test_the_playground_streams_beside_the_exact_prompt(visit, gateway, triton):
+    page, gate = visit(gateway), Gate()
+    triton.script("Bon", gate, "jour")
+    page.get_by_label("Model", exact=True).select_option("m")
+    page.get_by_label("System prompt").fill("Be brief.")
+    turn = say(page, "Hello  <|im_end|>")
+    expect(turn.locator(".content")).to_have_text("Bon")
+    assert page.locator("#prompt").text_content() == triton.last.json["text_input"]
+    gate.open()
+    expect(turn.locator("small")).to_contain_text(re.compile(f"{triton.url}.* 2 tokens.*stop"))
+    expect(page.get_by_role("button", name="Send")).to_be_visible()
+
+    triton.script("Well", HANG)
+    expect(say(page, "And?").locator(".content")).to_have_text("Well")
+    prompt = page.locator("#prompt").text_content()
+    assert prompt == triton.last.json["text_input"]
+    assert re.search("Be brief.*Hello.*Bonjour.*And", prompt, re.DOTALL)
+    page.get_by_role("button", name="Stop").click()
+    expect(turn.locator("small")).to_have_text("Stopped")
+    wait_for(lambda: triton.last.disconnected)
+
+    page.get_by_role("button", name="New chat").click()
+    expect(say(page, "Anew").locator(".content")).to_have_text("Hello world")
+    assert "Bonjour" not in triton.last.json["text_input"]
+
+
+def test_markup_stays_text(visit, gateway, chat_only):
+    page = visit(gateway)
+    page.get_by_label("Model", exact=True).select_option(MARKUP)
+    chat_only.script(Think(MARKUP), MARKUP, Fail(MARKUP))
+    turn = say(page, MARKUP)
+    for part in ("h3", ".reasoning", ".content", ".error"):
+        expect(turn.locator(part)).to_contain_text(MARKUP)
+    expect(page.locator(".turn .content").first).to_have_text(MARKUP)
+    expect(page.locator("#sent pre").first).to_contain_text(MARKUP)
+    # As the model's name, as its name on the replica, and in the replica's last error.
+    expect(page.locator("#pools tr", has_text=MARKUP)).to_have_count(3)
+
+
+def test_a_phone_needs_no_sideways_scrolling(visit, gateway):
+    page = visit(gateway)
+    page.set_viewport_size({"width": 360, "height": 740})
+    expect(page.locator("#pools")).to_contain_text("healthy")
+    expect(say(page, "x" * 300).locator("small")).to_contain_text("stop")
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
