@@ -45,6 +45,7 @@ class RedisClient:
             options["ssl"] = options.pop("connection_class", None) is SSLConnection
         if config.cluster:
             options["socket_timeout"] = _NODE_TIMEOUT
+            self._named_node = (options["host"], options.setdefault("port", 6379))
             known = sibling._redis.nodes_manager.startup_nodes.values() if sibling else ()
             nodes = [ClusterNode(node.host, node.port) for node in known]
             self._redis = RedisCluster(startup_nodes=nodes, **options)
@@ -56,7 +57,8 @@ class RedisClient:
 
     async def ping(self) -> None:
         if isinstance(self._redis, RedisCluster):
-            await self._redis.initialize()
+            # redis-py forgets the URL's name for the addresses it learns, which may all change.
+            await self._redis.initialize(additional_startup_nodes_info=[self._named_node])
             await self._redis.ping(target_nodes=RedisCluster.PRIMARIES)
         else:
             await self._redis.ping()

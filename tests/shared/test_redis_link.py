@@ -268,6 +268,21 @@ async def test_a_cluster_outlives_the_node_in_the_url(deployment):
         await caches_and_clears(link)
 
 
+@pytest.mark.parametrize("deployment", ["plain"], indirect=True)
+async def test_the_url_is_asked_again_when_all_known_nodes_are_gone(deployment):
+    holder = deployment.node()
+    named = deployment.node(meeting=holder)
+    holder.db.execute_command("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
+    await until(lambda: is_whole(holder) and is_whole(named))
+    async with linked(named.url, cluster=True) as link:
+        holder.kill()
+        await until(lambda: not link.up)
+        named.db.execute_command("CLUSTER", "RESET", "HARD")
+        named.db.execute_command("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
+        await until(lambda: is_whole(named) and link.up)
+        await caches_and_clears(link)
+
+
 @pytest.mark.parametrize(
     "settings",
     [
