@@ -1,5 +1,6 @@
 """The way of a text request: access, the cache, a generation, and then the fallback models."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from gateway.access import Caller
@@ -67,7 +68,7 @@ class _Order:
     async def produce(self, record: Record, sink: Sink) -> None:
         generation = Generation(self.model, self.settled, self.adapter, record, sink)
         try:
-            await generation.run()
+            await generation.run(self._any_healthy(self._fallbacks))
         except POOL_FAILURES as error:
             if generation.has_written:
                 raise
@@ -75,17 +76,30 @@ class _Order:
 
     async def fall_back(self, error: GatewayError, record: Record, sink: Sink) -> None:
         """If no fallback answers either, the client hears why its own model did not."""
-        # Another model would answer without the adapter.
-        for name in () if self.adapter else self.model.config.fallback:
+        own = record.backend, record.dropped
+        names = self._fallbacks
+        for tried, name in enumerate(names, start=1):
             model = self.runtime.models[name]
             request = apply_settings(self.request, model.config)
             record.fallback, record.unstorable, record.dropped = name, "fallback", request.dropped
             generation = Generation(model, request, None, record, sink)
             try:
                 await model.until_usable()
-                return await generation.run()
+                return await generation.run(self._any_healthy(names[tried:]))
             except GatewayError:
                 if generation.has_written:
                     raise
         record.fallback = ""
+        record.backend, record.dropped = own
         raise error
+
+    @property
+    def _fallbacks(self) -> Sequence[str]:
+        # Another model would answer without the adapter.
+        return () if self.adapter else self.model.config.fallback
+
+    def _any_healthy(self, names: Sequence[str]) -> Callable[[], bool] | None:
+        if not names:
+            return None
+        models = [self.runtime.models[name] for name in names]
+        return lambda: any(model.files and model.pool.has_healthy for model in models)

@@ -62,6 +62,8 @@ class ByKind(Generic[T]):
 class Errand(ABC, Generic[T]):
     """`plans` tells what to send to each kind of replica, and `carry_out` sends it."""
 
+    committed = False
+
     def __init__(self, model: Model, adapter: str | None, record: Record, plans: ByKind[T]) -> None:
         self.model = model
         self.record = record

@@ -1,6 +1,7 @@
 """Runs a piece of work on one replica after another, until one does it."""
 
 import time
+from collections.abc import Callable
 from typing import Protocol
 
 from gateway.core.errors import InvalidRequest, Outcome, ReplicaError, Unavailable
@@ -18,6 +19,10 @@ class Work(Protocol):
     def refusal(self) -> InvalidRequest | None:
         """Why a replica could not take it. The client hears this if none of them can."""
 
+    @property
+    def committed(self) -> bool:
+        """Whether the client has had a part, so that another attempt is a resume, not a retry."""
+
     def accepts(self, replica: Replica) -> bool: ...
 
     def affinity(self) -> bytes: ...
@@ -28,31 +33,47 @@ class Work(Protocol):
         """Get ready for another attempt, or say that there can be none."""
 
 
-async def run_with_failover(pool: Pool, work: Work, record: Record) -> None:
+async def run_with_failover(
+    pool: Pool, work: Work, record: Record, has_fallback: Callable[[], bool] | None = None
+) -> None:
+    """While `has_fallback()`, it fails sooner than wait at a replica that is frozen or stalled."""
     failures = 0
+    recoveries: dict[Replica, int] = {}  # Of those tried, as their attempts ended.
     while True:
+        if has_fallback and has_fallback():
+            pool.refuse_if_stuck(work)
         lease = pool.try_acquire(work) or await _wait_for_lease(pool, work, record)
+        lease.has_fallback = has_fallback
         record.backend = lease.replica.name
         try:
             await work.run(lease)
         except ReplicaError as error:
             lease.release(error.outcome, error.message)
             work.tried.append(lease.replica)
+            recoveries[lease.replica] = lease.replica.health.recoveries
             failures += error.outcome in (Outcome.FAILED, Outcome.TIMED_OUT)
+            tried = len(work.tried)
             if not await work.recover(error):
                 raise
             # Recovering from a stream that made progress forgets the earlier failures.
-            failures = min(failures, len(work.tried))
+            if len(work.tried) < tried:
+                failures = min(failures, len(work.tried))
+            work.tried[:] = [old for old in work.tried if not _has_come_back(old, recoveries)]
             if failures >= _MOST_FAILURES or not pool.has_other(work):
                 raise
             if not pool.may_retry(error.outcome, lease):
                 raise
-            record.retries += 1
+            record.retries += not work.committed
         else:
             lease.release(Outcome.ANSWERED)
             return
         finally:
             lease.release(Outcome.NEUTRAL)
+
+
+def _has_come_back(replica: Replica, recoveries: dict[Replica, int]) -> bool:
+    health = replica.health
+    return health.healthy and health.recoveries > recoveries.get(replica, health.recoveries)
 
 
 async def _wait_for_lease(pool: Pool, work: Work, record: Record) -> Lease:

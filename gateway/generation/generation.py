@@ -1,7 +1,7 @@
 """One model's answer to one request: fanned out where need be, and resumed where it breaks."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 
 from gateway.core.errors import ReplicaError, Unavailable
 from gateway.core.events import Backlog, Event, Sink
@@ -17,6 +17,7 @@ from gateway.generation.usage import Tally
 
 class Generation:
     __slots__ = (
+        "_has_fallback",
         "_held",
         "_model",
         "_prompts",
@@ -43,7 +44,9 @@ class Generation:
         self._held: list[Event] = []
         self.has_written = False
 
-    async def run(self) -> None:
+    async def run(self, has_fallback: Callable[[], bool] | None = None) -> None:
+        """`has_fallback` tells whether another model could answer now."""
+        self._has_fallback = has_fallback
         parts = await self.plan()
         if len(parts) == 1:
             await self._run(parts[0])
@@ -74,8 +77,9 @@ class Generation:
 
     async def _run(self, part: Part) -> None:
         failure = None
+        may_fall_back = self._may_fall_back if self._has_fallback else None
         try:
-            await run_with_failover(self._model.pool, part, self._record)
+            await run_with_failover(self._model.pool, part, self._record, may_fall_back)
         except ReplicaError as error:
             shared = len(part.choices) > 1 and part.committed
             if not shared or not await part.prepare_to_resume(error):
@@ -83,6 +87,9 @@ class Generation:
             failure = error
         if len(part.choices) > 1 and (rest := [c for c in part.choices if not c.finished]):
             await self._finish_one_by_one(rest, part, failure)
+
+    def _may_fall_back(self) -> bool:
+        return not self.has_written and self._has_fallback is not None and self._has_fallback()
 
     async def _finish_one_by_one(
         self, choices: list[Choice], shared: Part, failure: ReplicaError | None

@@ -98,6 +98,7 @@ class Part:
         route = self.translation.route(lease.replica)
         assert route
         job = self.job(route)
+        self._record.resumes += self._committed
         try:
             await self._attempt_with(route, job, lease)
         except DamagedStream:
@@ -122,7 +123,6 @@ class Part:
             return False
         if any(choice.pieces for choice in self.choices):
             del self.tried[:-1]
-            self._record.resumes += 1
         self._record.unstorable = self._record.unstorable or "resumed"
         reported = self._reported if len(self.choices) == 1 else None
         if reported:

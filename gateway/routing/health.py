@@ -46,6 +46,7 @@ class Health:
         self.last_error = ""
         self.busy = False  # Whether it has refused a request since it last took one.
         self._private_error = ""  # A replica's words on a request, which may quote its prompt.
+        self.recoveries = 0  # How often it has turned healthy.
         self._label = label
         self._traffic = traffic
         self._pool_pace = pool_pace
@@ -230,6 +231,7 @@ class Health:
         self.state = state
         self.healthy = state is State.HEALTHY
         if self.healthy:
+            self.recoveries += 1
             logger.info("%s is healthy.", self._label)
         else:
             logger.warning("%s is %s: %s", self._label, state.name.lower(), self.public_error)

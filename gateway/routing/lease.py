@@ -15,6 +15,7 @@ class Lease:
         "_sent",
         "_traffic",
         "_trial",
+        "has_fallback",
         "on_frozen",
         "replica",
         "tried",
@@ -33,6 +34,8 @@ class Lease:
         self.tried = wish.tried
         # Called once if the replica freezes and another could take the request.
         self.on_frozen: Callable[[], None] | None = None
+        # Whether another model could take it now.
+        self.has_fallback: Callable[[], bool] | None = None
         self._clock = clock
         self._on_room = on_room
         self._sent = clock()
@@ -67,7 +70,7 @@ class Lease:
         traffic, health = self._traffic, self.replica.health
         if self not in traffic.leases:
             return
-        self.on_frozen = None
+        self.on_frozen = self.has_fallback = None
         before = health.state
         if outcome is Outcome.ANSWERED:
             self.produced()

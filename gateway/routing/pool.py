@@ -76,6 +76,10 @@ class Pool:
     def queued(self) -> int:
         return len(self._queue)
 
+    @property
+    def has_healthy(self) -> bool:
+        return any(replica.weight and replica.health.healthy for replica in self._heir().replicas)
+
     async def start(self) -> None:
         """Begin resolving and probing. Returns when every new replica has had its first probe."""
         self._shared.running.append(self)
@@ -126,6 +130,15 @@ class Pool:
     def has_other(self, wish: Wish) -> bool:
         """Whether a replica is left to try, even one that is full or looks down."""
         return bool(self._heir()._eligible(wish))
+
+    def refuse_if_stuck(self, wish: Wish) -> None:
+        """Raise `Unavailable` if the most promising replica would only keep the request waiting."""
+        pool, now = self._heir(), self._clock()
+        healths = [replica.health for replica in pool._eligible(wish)]
+        if any(health.admits(now) for health in healths):
+            return
+        if min((health.state for health in healths), default=None) in (State.STALLED, State.FROZEN):
+            raise pool._unavailable()
 
     def may_retry(self, outcome: Outcome, lease: Lease) -> bool:
         """Whether the pool can afford another attempt. Ask once, after releasing the lease."""
@@ -216,13 +229,15 @@ class Pool:
         self._queue.serve()
         if replica.health.state is State.FROZEN:
             for lease in list(replica.traffic.leases):
-                if lease.on_frozen and self._has_refuge(lease.wish):
+                if lease.on_frozen and self._has_refuge(lease):
                     move, lease.on_frozen = lease.on_frozen, None
                     move()
 
-    def _has_refuge(self, wish: Wish) -> bool:
+    def _has_refuge(self, lease: Lease) -> bool:
+        if lease.has_fallback and lease.has_fallback():
+            return True
         now = self._clock()
-        return any(replica.health.admits(now) for replica in self._eligible(wish))
+        return any(replica.health.admits(now) for replica in self._eligible(lease.wish))
 
 
 def _most_promising(replicas: list[Replica], now: float, retry: bool) -> list[Replica]:
