@@ -33,6 +33,7 @@ _ROLES = {
     "u": "user",
     "a": "assistant",
     "c": "assistant",
+    "e": "assistant",
     "r": "assistant",
     "t": "tool",
     "x": "narrator",
@@ -52,8 +53,8 @@ def shared_length(one: str, other: str) -> int:
 class Sampler:
     """Renders conversations that are written as one letter a message.
 
-    The letters are the initials of the roles. `c` is an assistant's call, `r` an assistant's
-    reasoned answer and `x` a role that no template knows.
+    The letters are the initials of the roles. `c` is an assistant's call, `e` one with text and
+    reasoning, `r` an assistant's reasoned answer and `x` a role that no template knows.
     """
 
     render: Render
@@ -77,14 +78,14 @@ class Sampler:
     def _message(self, letter: str, index: int) -> Json:
         text = "" if letter == "c" else sample_text(index)
         message: Json = {"role": _ROLES[letter], "content": as_parts(text) if self.parts else text}
-        if letter == "c":
+        if letter in "ce":
             value = sample_text(index)
             arguments = f'{{"key": "{value}"}}' if self.text_arguments else {"key": value}
             function = {"name": _NAME, "arguments": arguments}
             message["tool_calls"] = [{"id": self.call_id, "type": "function", "function": function}]
         elif letter == "t":
             message["tool_call_id"] = self.call_id
-        elif letter == "r":
+        if letter in "re":
             message |= dict.fromkeys(REASONING_KEYS, "Hm.")
         return message
 
@@ -104,6 +105,7 @@ class Habits:
     repeated_user: bool = True
     repeated_assistant: bool = True
     user_after_tool: bool = True
+    text_and_reasoning_in_call: bool = True
     # The roles that it prints, if it passes over all others in silence.
     only_roles: frozenset[str] | None = None
     needs_parts: bool = False
@@ -137,6 +139,7 @@ def learn_habits(sampler: Sampler, source: str) -> Habits:
         repeated_user=prints("uu"),
         repeated_assistant=prints("uaau"),
         user_after_tool=prints("uctu") or not prints("uct"),
+        text_and_reasoning_in_call=bool(sampler.prompt("uet")) or not sampler.prompt("uct"),
         only_roles=quoted | {"user", "assistant", "system"} if drops_strangers else None,
         needs_parts=sampler.parts,
         text_arguments=sampler.text_arguments,

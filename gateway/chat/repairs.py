@@ -47,6 +47,8 @@ def repair(messages: list[Json], habits: Habits, has_tools: bool) -> list[Json]:
         messages = _place_system(messages, habits, roles.count("system"))
     if not (habits.repeated_user and habits.repeated_assistant and habits.user_after_tool):
         messages = _merge_turns(messages, habits)
+    if not habits.text_and_reasoning_in_call:
+        _move_text_into_reasoning(messages)
     if habits.call_ids != "any":
         _reshape_call_ids(messages, habits.call_ids)
     if habits.text_arguments:
@@ -60,12 +62,17 @@ def repair(messages: list[Json], habits: Habits, has_tools: bool) -> list[Json]:
     return messages
 
 
-def with_one_system(messages: list[Json]) -> list[Json]:
-    """For a replica's own template, which may refuse or skip all but a first system message."""
-    if all(message["role"] != "system" for message in messages[1:]):
-        return messages
+def for_unseen_template(messages: list[Json]) -> list[Json]:
+    """For a replica's chat route, whose template may want one system message, and turns in turn."""
     messages = _merge_leading(messages)
-    return _fold_system(messages, _count_leading(messages))
+    messages = _fold_system(messages, _count_leading(messages))
+    return [
+        # Some releases of vLLM read only this name.
+        message | {"reasoning": message["reasoning_content"]}
+        if "reasoning_content" in message
+        else message
+        for message in _merge_turns(messages, Habits(repeated_user=False))
+    ]
 
 
 def _refuse_unprinted(roles: list[str], printed: frozenset[str], has_tools: bool) -> None:
@@ -150,6 +157,13 @@ def _merged_turn(group: list[Json]) -> Json:
     for key in host.keys() & REASONING_KEYS:
         host[key] = "\n\n".join(str(message[key]) for message in group if message.get(key))
     return _merged(host, group)
+
+
+def _move_text_into_reasoning(messages: list[Json]) -> None:
+    for message in messages:
+        if "tool_calls" in message and message.get("reasoning") and message["content"]:
+            joined = _joined([str(message["reasoning"]), message["content"]])
+            message.update(dict.fromkeys(REASONING_KEYS, joined), content="")
 
 
 def _merged(host: Json, group: list[Json]) -> Json:

@@ -4,7 +4,7 @@ import asyncio
 
 from gateway.backends.screening import drop_or_refuse, refusal
 from gateway.chat.prompting import ChatPrompt
-from gateway.chat.repairs import with_one_system
+from gateway.chat.repairs import for_unseen_template
 from gateway.chat.stops import StopMatcher
 from gateway.chat.template import RenderTooSlow
 from gateway.core.backend import Backend, Job
@@ -126,7 +126,7 @@ class Translation:
             self._chat_as_prompt(route)
         elif request.api != backend.api:
             # Claude Code and Codex give instructions in mid-conversation.
-            job.fields = job.fields | {"messages": with_one_system(request.messages)}
+            job.fields = job.fields | {"messages": for_unseen_template(request.messages)}
         fit_context(self.model, request, route, self.chat_prompt)
         if request.kind == "completion" and backend.kind == "chat":
             self._prompt_as_chat(route)

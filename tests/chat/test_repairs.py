@@ -181,3 +181,14 @@ def test_repairs_keep_all_text_in_order_and_each_prompt_a_prefix(chat, history, 
     first, second = render(chat, *messages[: len(asked)]), render(chat, *messages)
     assert re.findall(r"\(\d+\)", second) == [message["content"] for message in messages]
     assert second.startswith(first)
+
+
+def test_a_calls_text_joins_its_reasoning_if_the_template_takes_only_one():
+    either = refusing("m.tool_calls and m.content and m.thinking")
+    turn = "[{{ m.thinking }}]" + WITH_IDS
+    call = calling("a") | {"content": "Looking.", "reasoning_content": "Hm."}
+
+    prompt = render(looping(either + turn), user("Go"), call, result("a"))
+    assert "[Hm.\n\nLooking.](a f)<|assistant|><|end|>" in prompt
+    prompt = render(looping(turn), user("Go"), call, result("a"))
+    assert "[Hm.](a f)<|assistant|>Looking.<|end|>" in prompt

@@ -11,7 +11,7 @@ __all__ = ["FRONT", "decode_count"]
 
 def _decode(body: Json) -> tuple[TextRequest, Encoder]:
     request = decode_request(body)
-    return request, MessagesEncoder(request.model)
+    return request, MessagesEncoder(request)
 
 
 FRONT = Front(_decode, error_body)

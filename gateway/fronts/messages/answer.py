@@ -8,6 +8,7 @@ from pydantic_core import from_json, to_json
 
 from gateway.core.errors import ContextOverflow, GatewayError
 from gateway.core.parameters import Json
+from gateway.core.requests import TextRequest
 from gateway.core.sse import encode_event
 from gateway.fronts.messages.blocks import Block, BlockEncoder, is_object, usage_detail
 
@@ -48,11 +49,19 @@ def error_body(error: GatewayError) -> Json:
 
 
 class MessagesEncoder(BlockEncoder):
-    def __init__(self, model: str) -> None:
+    def __init__(self, request: TextRequest) -> None:
         super().__init__()
-        self._model = model
+        self._model = request.model
+        self._call_ids = {c["id"] for m in request.messages for c in m.get("tool_calls", ())}
         # The first character of the open call's arguments. Only an object may be streamed.
         self._input_start = ""
+
+    def _own_id(self, call_id: str) -> str:
+        """Some servers number each answer's calls afresh, and Claude Code forgets a repeated id."""
+        if call_id in self._call_ids:
+            call_id = f"call_{os.urandom(12).hex()}"
+        self._call_ids.add(call_id)
+        return call_id
 
     def _whole(self) -> bytes:
         return orjson.dumps(self._message([_content(b) for b in self._blocks], self._stop()))

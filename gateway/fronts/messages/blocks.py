@@ -77,7 +77,8 @@ class BlockEncoder(ABC):
         self._logprobs = list(choice.logprobs or ())
         prose = (Block("reasoning", choice.reasoning_pieces), Block("text", choice.text_pieces))
         self._blocks = [block for block in prose if any(block.pieces)]
-        self._blocks += [Block("call", c.pieces, c.id, c.name) for c in choice.calls.values()]
+        for call in choice.calls.values():
+            self._blocks.append(Block("call", call.pieces, self._own_id(call.id), call.name))
         self._mark_cut(self._blocks)
         for index, block in enumerate(self._blocks):
             block.index = index
@@ -126,6 +127,9 @@ class BlockEncoder(ABC):
             self._current.cut = True
         return self._start() + self._error(error)
 
+    def _own_id(self, call_id: str) -> str:
+        return call_id
+
     def _start(self) -> bytes:
         if self._started:
             return b""
@@ -146,7 +150,7 @@ class BlockEncoder(ABC):
         return self._switch(block) + self._delta(block, text)
 
     def _call(self, start: CallStart) -> bytes:
-        block = self._calls[start.call] = Block("call", [], start.id, start.name)
+        block = self._calls[start.call] = Block("call", [], self._own_id(start.id), start.name)
         last = self._current
         if self._waiting_calls or (last and last.kind == "call" and not is_object(last.text)):
             self._waiting_calls.append(block)

@@ -4,7 +4,7 @@ import pytest
 
 from tests.end_to_end.apis.models import TEMPLATE, shown, templated
 from tests.support.answers import user
-from tests.support.replicas import CompletionsOnly, TritonVllm, Vllm
+from tests.support.replicas import Call, CompletionsOnly, TritonVllm, Vllm
 
 STRICT = (
     "{% for m in messages %}{% if m.role == 'system' and not loop.first %}"
@@ -62,7 +62,7 @@ def test_a_chat_route_gets_late_instructions_inside_the_turn_before(gateway, sen
     result = {"type": "tool_result", "tool_use_id": "c", "content": "Done"}
     loop = [{"role": "assistant", "content": [call]}, user([result]), system("Note B")]
     send("small-chat", [user("One"), system("Note A"), *loop]).raise_for_status()
-    codex = [user("One"), {"role": "developer", "content": "Note A"}]
+    codex = [user("One"), {"role": "developer", "content": "Note A"}, user("Two")]
     gateway.openai.responses.create(model="small-chat", input=codex)
     gateway.openai.chat.completions.create(model="small-chat", messages=[user("One"), system("A")])
 
@@ -73,8 +73,27 @@ def test_a_chat_route_gets_late_instructions_inside_the_turn_before(gateway, sen
         ("assistant", None),
         ("tool", "Done\n\nNote B"),
     ]
-    assert responses == [user("One\n\nNote A")]
+    assert responses == [user("One\n\nNote A\n\nTwo")]
     assert chat == [user("One"), system("A")]
+
+
+def test_a_calls_id_is_never_one_that_the_conversation_has_used(message, replicas):
+    replicas["small-chat"].always(Call("f", id="call_0"))
+    history, ids = [user("Go")], []
+    for _ in range(3):
+        [call] = message("small-chat", history).content
+        result = {"type": "tool_result", "tool_use_id": call.id, "content": "Done"}
+        history += [{"role": "assistant", "content": [call]}, user([result])]
+        ids.append(call.id)
+    assert (ids[0], len(set(ids))) == ("call_0", 3)
+
+
+def test_earlier_thinking_reaches_a_chat_route_under_both_names(send, replicas):
+    thought = {"type": "thinking", "thinking": "Hm.", "signature": "unsigned"}
+    send("small-chat", [user("One"), {"role": "assistant", "content": [thought]}, user("Two")])
+
+    earlier = replicas["small-chat"].last.json["messages"][2]
+    assert earlier["reasoning"] == earlier["reasoning_content"] == "Hm."
 
 
 def test_a_templates_refusal_is_the_clients_error(send):
