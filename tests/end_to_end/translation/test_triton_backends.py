@@ -179,6 +179,8 @@ def test_text_that_streaming_damaged_is_relayed_but_never_given_to_others(gatewa
     replicas["cached"].always(lossy)
     assert ask(gateway, "chat", "cached", stream=True).text == "x\ufffd\ufffdy"
     assert ask(gateway, "chat", "cached", stream=False).text == "x猫y"
+    counted = 'damaged_streams_total{model="cached"} 1'
+    wait_for(lambda: counted in gateway.http.get("/metrics").text)
 
 
 def test_a_backend_too_old_to_report_is_counted_here(gateway, replicas, stream):
