@@ -1,6 +1,5 @@
 """The gateway and its peers, measured in turns, so that a noisy minute hits them all."""
 
-import signal
 import sys
 import time
 from collections import defaultdict
@@ -95,11 +94,10 @@ def _start(servers: Servers, name: str, backend: Server) -> Server:
 
 
 def _take_turn(proxy: Server, backend: Server, work: Work, seconds: int) -> Measure:
-    """The others share its core, so they are frozen between their turns."""
-    proxy.signal(signal.SIGCONT)
-    time.sleep(0.3)
+    """The next proxy gets the same core, so this one first finishes what wrk left it with."""
     result = measure(proxy, backend, work, seconds)
-    time.sleep(0.2)
-    if proxy is not backend:
-        proxy.signal(signal.SIGSTOP)
-    return result
+    while True:
+        spent = proxy.cpu_seconds()
+        time.sleep(0.2)
+        if proxy.cpu_seconds() - spent < 0.01:
+            return result

@@ -43,8 +43,8 @@ function response(status, headers, body)
   end
 end
 function done(summary, latency)
-  local errors = summary.errors
-  local faults = threads[1]:get("wrong") + errors.connect + errors.read + errors.write + errors.timeout
+  local lost = summary.errors
+  local faults = threads[1]:get("wrong") + lost.connect + lost.read + lost.write + lost.timeout
   print("RESULT", summary.requests, faults, latency:percentile(50), summary.duration)
 end
 """

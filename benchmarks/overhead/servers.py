@@ -69,9 +69,10 @@ class Server:
     def resident_bytes(self) -> int:
         return sum(member.memory_info().rss for member in self.family())
 
-    def signal(self, number: int) -> None:
+    def kill(self) -> None:
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.process.pid, number)
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
 
 
 def free_port() -> int:
@@ -146,8 +147,7 @@ class Servers(contextlib.ExitStack):
                 start_new_session=True,
             )
         server = Server(process, port)
-        self.callback(process.wait)
-        self.callback(server.signal, signal.SIGKILL)
+        self.callback(server.kill)
         deadline = time.monotonic() + 180
         while not _is_up(server, ready_path):
             if process.poll() is not None or time.monotonic() > deadline:
