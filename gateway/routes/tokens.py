@@ -1,5 +1,6 @@
 """The routes that tokenise: vLLM's two, and Anthropic's count."""
 
+from gateway.chat.repairs import for_unseen_template
 from gateway.core.requests import TextRequest
 from gateway.core.tokens import Tokenized, Tokenizing
 from gateway.fronts import messages, tokens
@@ -18,6 +19,8 @@ async def _tokenize_request(call: Call, request: TextRequest) -> tuple[Tokenized
     settled = apply_settings(request, model.config)
     call.record.dropped = settled.dropped
     fields = settled.fields
+    if request.api == "messages" and any("chat" in known.apis for known in model.capabilities()):
+        fields = fields | {"messages": for_unseen_template(settled.messages)}
     tokenizing = Tokenizing(
         fields if request.kind == "chat" else fields["prompt"],
         fields.get("add_special_tokens"),

@@ -4,6 +4,7 @@ import pytest
 
 from tests.end_to_end.apis.models import TEMPLATE, saying, shown
 from tests.support.replicas import TritonVllm, Vllm
+from tests.support.replicas.pooling import TritonInfer, vector
 
 CONTEXT = 5000
 
@@ -29,6 +30,13 @@ def replicas(module_stage):
 def gateway(module_stage, replicas):
     settings = {"tokenizer": module_stage.tokenizer(template=TEMPLATE), "context_length": CONTEXT}
     models = {name: {"backends": [r.url], **settings} for name, r in replicas.items()}
+    embedder = TritonInfer(
+        {"text": ("BYTES", [-1, 1])},
+        {"embedding": ("FP32", [-1, 4])},
+        lambda text: [vector(row[0]) for row in text],
+    )
+    url = module_stage.start(embedder).url
+    models["embedder"] = {"backends": [url], "api": "kserve", "kserve": {"normalize": False}}
     return module_stage.gateway({"models": models})
 
 

@@ -2,7 +2,7 @@
 import { createAnthropic } from "@ai-sdk/anthropic";
 import { createOpenAI } from "@ai-sdk/openai";
 import { createOpenAICompatible } from "@ai-sdk/openai-compatible";
-import { generateText, stepCountIs, streamText, tool } from "ai";
+import { embedMany, generateText, stepCountIs, streamText, tool } from "ai";
 import { z } from "zod";
 
 const [url, name] = process.argv.slice(2);
@@ -48,4 +48,6 @@ for (const [provider, model] of Object.entries(models)) {
     streamed: await summary(streamText({ model, ...request })),
   };
 }
+const embedder = createOpenAI(connection).embedding("embedder");
+seen.vectors = (await embedMany({ model: embedder, values: ["one", "three"] })).embeddings;
 console.log(JSON.stringify(seen));

@@ -27,4 +27,6 @@ def ask(model_type):
     return seen
 
 
-print(json.dumps({model_type: ask(model_type) for model_type in ("chat", "text", "responses")}))
+embedder = dspy.Embedder("openai/embedder", api_base=f"{url}/v1", api_key="none", caching=False)
+answers = {model_type: ask(model_type) for model_type in ("chat", "text", "responses")}
+print(json.dumps(answers | {"vectors": embedder(["one", "three"]).tolist()}))

@@ -9,7 +9,7 @@ from langchain_anthropic import ChatAnthropic
 from langchain_core.exceptions import ContextOverflowError
 from langchain_core.messages import HumanMessage
 from langchain_core.tools import tool
-from langchain_openai import ChatOpenAI
+from langchain_openai import ChatOpenAI, OpenAIEmbeddings
 
 url, name = sys.argv[1:]
 options = {"model": name, "api_key": "none", "max_retries": 0, "max_tokens": 300}
@@ -51,4 +51,10 @@ def check(model):
     return seen
 
 
-print(json.dumps({api: check(model) for api, model in models.items()}))
+embedder = OpenAIEmbeddings(
+    model="embedder", base_url=f"{url}/v1", api_key="none", check_embedding_ctx_length=False
+)
+answers = {api: check(model) for api, model in models.items()}
+question = [HumanMessage("Weather in Paris?")]
+answers["counted"] = models["messages"].get_num_tokens_from_messages(question)
+print(json.dumps(answers | {"vectors": embedder.embed_documents(["one", "three"])}))

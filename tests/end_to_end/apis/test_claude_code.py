@@ -96,6 +96,14 @@ def test_earlier_thinking_reaches_a_chat_route_under_both_names(send, replicas):
     assert earlier["reasoning"] == earlier["reasoning_content"] == "Hm."
 
 
+@pytest.mark.parametrize("model", ["strict", "small-chat"])
+def test_a_count_is_what_the_conversation_then_takes(anthropic_sdk, model):
+    question = {"model": model, "system": "Be brief.", "messages": [user("One"), system("Note")]}
+    counted = anthropic_sdk.beta.messages.count_tokens(**question)
+    answer = anthropic_sdk.beta.messages.create(**question, max_tokens=9)
+    assert counted.input_tokens == answer.usage.input_tokens
+
+
 def test_a_templates_refusal_is_the_clients_error(send):
     answer = send("strict", [user("forbidden")])
 
