@@ -12,7 +12,6 @@ import httpx
 import pytest
 
 SERVERS = Path(__file__).parents[2] / ".servers"
-START_TIME = 150
 
 
 def installed(name):
@@ -28,7 +27,7 @@ def free_port():
 
 
 @contextlib.contextmanager
-def serving(command, ready_url, log, env=None, cwd=None):
+def serving(command, ready_url, log, env=None, cwd=None, patience=150):
     """Runs a server from the moment that `ready_url` answers 200; then ends it and its children."""
     with log.open("wb") as output:
         process = subprocess.Popen(
@@ -40,7 +39,7 @@ def serving(command, ready_url, log, env=None, cwd=None):
             start_new_session=True,
         )
     try:
-        deadline = time.monotonic() + START_TIME
+        deadline = time.monotonic() + patience
         while not _answers(ready_url):
             if process.poll() is not None or time.monotonic() > deadline:
                 pytest.fail(f"{command[0]} did not start:\n{log.read_text(errors='replace')}")

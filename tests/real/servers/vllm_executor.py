@@ -7,6 +7,7 @@ The prompt dictates the answer:
     !forever        never ends
     !slow           never ends, at 100 ms a token
     !crash          the engine fails at the fourth token, and the server exits
+    !adapter        the name of the request's LoRA adapter, or "none"
     anything else   "Hello world é€😀!"
 
 A pooling model gives fixed numbers.
@@ -102,8 +103,10 @@ class ScriptedWorker:
         if re.search("!(forever|slow|crash)", prompt):
             tokens = itertools.cycle(self._encode(" t"))
         else:
+            adapter = request.lora_request.lora_name if request.lora_request else "none"
+            text = adapter if "!adapter" in prompt else dictated_text(prompt)
             end = itertools.repeat(self._tokenizer.eos_token_id)
-            tokens = itertools.chain(self._encode(dictated_text(prompt)), end)
+            tokens = itertools.chain(self._encode(text), end)
         unread = len(request.prompt_token_ids) - request.num_computed_tokens
         return Generation(prompt, tokens, unread)
 
