@@ -45,6 +45,8 @@ class Engine:
     checks_model: bool = False
     # The rest concerns its completions route.
     raw: bool = True
+    # The tokens after which it stops if a request gives no limit.
+    default_limit: int | None = None
     # The field that takes a JSON schema there.
     guided_by: str | None = None
     # Whether `add_special_tokens: false` is known to stop it adding a BOS.
@@ -57,7 +59,12 @@ _EVERYTHING = frozenset({"n", "prompts", "token_ids", "echo", "truncate_prompt_t
 
 ENGINES = {
     "vllm": Engine(
-        "vllm", _EVERYTHING, checks_model=True, guided_by="response_format", bos_switch=True
+        "vllm",
+        _EVERYTHING,
+        checks_model=True,
+        default_limit=16,
+        guided_by="response_format",
+        bos_switch=True,
     ),
     "sglang": Engine(
         "sglang",
@@ -65,6 +72,7 @@ ENGINES = {
         ignores=_VLLM_ONLY | {"suffix"},
         renames={"include_stop_str_in_output": "no_stop_trim"},
         health=None,
+        default_limit=16,
         guided_by="response_format",
     ),
     # It refuses more choices than it has slots, and counts one prompt of a list.

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from gateway.backends.failures import mentions_missing_template
+from gateway.backends.engines import ENGINES, Engine
 from gateway.core.backend import Job
 from gateway.core.errors import DamagedStream, InvalidRequest, NoChatTemplate, ReplicaError
 from gateway.core.events import Backlog, ChoiceEvent, Event, Extra, Finish, Logprobs, Sink, Usage
@@ -21,7 +22,7 @@ _UNSOUND_TO_RESUME = (
     *("response_format", "structured_outputs", "guided_json", "guided_regex", "guided_choice"),
     *("guided_grammar", "logprobs", "prompt_logprobs", "seed", "presence_penalty"),
     *("frequency_penalty", "use_beam_search", "best_of", "suffix", "prompt_embeds", "echo"),
-    *("truncate_prompt_tokens", "json_schema", "grammar", "regex"),
+    *("truncate_prompt_tokens", "json_schema", "grammar", "regex", "n_predict"),
 )
 
 
@@ -89,6 +90,8 @@ class Part:
         if self._committed:
             prompt = fields["prompt"]
             fields["prompt"] = (prompt if isinstance(prompt, str) else prompt[0]) + choice.text
+            if fields.get("max_tokens") is None and (default := _engine(route).default_limit):
+                fields["max_tokens"] = default
             for limit in ("max_tokens", "min_tokens"):
                 if fields.get(limit):
                     fields[limit] = max(fields[limit] - choice.spent, 0)
@@ -247,12 +250,17 @@ def _is_preamble(event: Event) -> bool:
     return isinstance(event, Usage | Logprobs)
 
 
+def _engine(route: Route) -> Engine:
+    return ENGINES.get(route.backend.capabilities.engine, ENGINES["generic"])
+
+
 def _can_resume(route: Route) -> bool:
     fields = route.job.fields
     prompt = fields.get("prompt")
     is_text = isinstance(prompt, str) or (isinstance(prompt, list) and isinstance(prompt[0], str))
     return (
         route.backend.kind == "completion"
+        and _engine(route).raw
         and is_text
         and all(is_neutral(name, fields.get(name)) for name in _UNSOUND_TO_RESUME)
     )

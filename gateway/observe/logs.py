@@ -99,8 +99,6 @@ def _request_fields(record: Record, clock_offset: float) -> Json:
         fields["resumes"] = record.resumes
     if record.fallback:
         fields["fallback"] = record.fallback
-    if record.fallback:
-        fields["fallback"] = record.fallback
     if record.unstorable:
         fields["unstorable"] = record.unstorable
     if record.dropped:

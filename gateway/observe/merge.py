@@ -72,9 +72,8 @@ def _redis(living: list[Json], dead: list[Json]) -> Json:
 
 
 def _cache(living: list[Json]) -> Json:
-    if living[0]["store"] != "memory":
-        return living[0]
-    return living[0] | {name: sum(_each(living, name)) for name in ("entries", "bytes")}
+    counts = (name for name, value in living[0].items() if isinstance(value, int))
+    return living[0] | {name: sum(_each(living, name)) for name in counts}
 
 
 def _model(living: list[Json], dead: list[Json]) -> Json:

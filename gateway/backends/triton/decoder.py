@@ -33,8 +33,6 @@ _BROKEN = "\ufffd"
 
 
 class TritonDecoder:
-    expects_finish = False
-
     def __init__(
         self,
         job: Job,
@@ -44,7 +42,7 @@ class TritonDecoder:
         echo_is_off: bool,
         decodes_tokens_alone: bool,
     ) -> None:
-        self.damaged = False
+        self.damaged = self.expects_finish = False
         self._job = job
         self._streamed = streamed
         self._cumulative = cumulative and streamed
@@ -156,7 +154,10 @@ class TritonDecoder:
         reason = _scalar(outputs.get("finish_reason"))
         if reason in ("abort", "error", "cancelled", "timeout"):
             raise ReplicaError(f"The replica gave up on the answer (finish reason '{reason}').")
-        if reason and reason != "None":
+        if reason == "None":
+            # A model that says it has not finished yet will say when it has.
+            self.expects_finish = self._streamed
+        elif reason:
             events += [*self.finish(), Finish(0, string(reason))]
         return events
 
