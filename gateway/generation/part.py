@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from gateway.backends.failures import mentions_missing_template
 from gateway.backends.engines import ENGINES, Engine
+from gateway.backends.failures import mentions_missing_template
 from gateway.core.backend import Job
 from gateway.core.errors import DamagedStream, InvalidRequest, NoChatTemplate, ReplicaError
 from gateway.core.events import Backlog, ChoiceEvent, Event, Extra, Finish, Logprobs, Sink, Usage
