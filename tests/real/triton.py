@@ -76,6 +76,7 @@ def run_triton(folder, models):
         "OMP_NUM_THREADS": "1",
         "SCRIPT_FOLDER": str(folder),
         "MINILM_FOLDER": str(installed("models/minilm")),
+        "RERANKER_FOLDER": str(installed("models/reranker")),
     }
     with serving(command, f"{url}/v2/health/ready", folder / "triton.log", env):
         yield Triton(url, folder)

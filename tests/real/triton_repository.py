@@ -99,6 +99,20 @@ MODELS = LANGUAGE_MODELS | {
         source="minilm.py",
         max_batch_size=4,
     ),
+    "reranker": Model(
+        inputs=tensors("INT32", "input_ids", "attention_mask", "token_type_ids", dims=[-1]),
+        optional={},
+        outputs=tensors("FP32", "logits"),
+        source="reranker.py",
+        max_batch_size=4,
+    ),
+    "minilm_half": Model(
+        inputs=tensors("STRING", "text"),
+        optional={},
+        outputs=tensors("FP16", "embedding", dims=[384]),
+        source="minilm.py",
+        max_batch_size=4,
+    ),
     "classifier": Model(
         inputs=tensors("STRING", "text"),
         optional={},

@@ -11,6 +11,8 @@ from tests.support.replicas.engines import LlamaCpp, Ollama, SGLang, Vllm
 from tests.support.replicas.server import Response, encode
 from tests.support.replicas.triton import Triton
 
+_CODES = {"FP16": "e", "FP32": "f", "FP64": "d"}
+
 
 def size(item):
     """An input's count of tokens: one for each byte of a text."""
@@ -164,7 +166,7 @@ def _nested(data, shape):
 def _packed(datatype, data):
     if datatype == "BF16":
         return b"".join(struct.pack("<f", value)[2:] for value in data)
-    return struct.pack(f"<{len(data)}{dict(FP16='e', FP32='f', FP64='d')[datatype]}", *data)
+    return struct.pack(f"<{len(data)}{_CODES[datatype]}", *data)
 
 
 class TritonInfer(Triton):

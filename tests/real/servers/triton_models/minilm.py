@@ -34,6 +34,7 @@ class MiniLM:
 class TritonPythonModel:
     def initialize(self, args):
         self.model = MiniLM(Path(os.environ["MINILM_FOLDER"]))
+        self.type = np.float16 if args["model_name"].endswith("_half") else np.float32
 
     def execute(self, requests):
         import triton_python_backend_utils as triton  # It exists only inside Triton.
@@ -44,7 +45,8 @@ class TritonPythonModel:
         inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
         if "text" in inputs:
             texts = inputs["text"].reshape(-1)
-            return "embedding", np.stack([self.model.mean_vector(text.decode()) for text in texts])
+            vectors = [self.model.mean_vector(text.decode()) for text in texts]
+            return "embedding", np.stack(vectors).astype(self.type)
         ids, mask = inputs["input_ids"], inputs["attention_mask"]
         return "last_hidden_state", self.model.hidden_state(ids, mask)
 
