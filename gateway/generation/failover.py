@@ -1,5 +1,6 @@
 """Runs a piece of work on one replica after another, until one does it."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from typing import Protocol
@@ -79,6 +80,8 @@ def _has_come_back(replica: Replica, recoveries: dict[Replica, int]) -> bool:
 async def _wait_for_lease(pool: Pool, work: Work, record: Record) -> Lease:
     began = time.monotonic()
     record.waiting = True
+    waited = asyncio.Event()  # Stays clear if the pool refuses at once.
+    asyncio.get_running_loop().call_soon(waited.set)
     try:
         return await pool.acquire(work)
     except Unavailable as error:
@@ -90,4 +93,5 @@ async def _wait_for_lease(pool: Pool, work: Work, record: Record) -> Lease:
         raise Unavailable(f"{work.refusal.message} {error.message}") from None
     finally:
         record.waiting = False
-        record.queued += time.monotonic() - began
+        if waited.is_set():
+            record.queued += time.monotonic() - began

@@ -63,7 +63,13 @@ def chat_only(module_stage):
 @pytest.fixture(scope="module")
 def gateway(module_stage, triton, chat_only):
     smol = {"backends": [triton.url], "tokenizer": module_stage.tokenizer()}
-    return module_stage.gateway({"models": {"m": smol, MARKUP: {"backends": [chat_only.url]}}})
+    models = {
+        "m": smol,
+        MARKUP: {"backends": [chat_only.url]},
+        "mixed": smol | {"backends": [triton.url, chat_only.url], "cache": {"mode": "always"}},
+        "backed": smol | {"fallback": [MARKUP]},
+    }
+    return module_stage.gateway({"models": models})
 
 
 def say(page, text):
@@ -136,8 +142,8 @@ def test_the_state_of_the_config_and_of_redis(stage, visit, triton):
     expect(page.locator("#config")).to_contain_text(str(gateway.config_path))
     expect(notices).to_be_hidden()
 
-    gateway.write_config(good | {MARKUP: 1})
-    expect(notices).to_contain_text(re.compile(rf"refused.*config.yaml:\d+: {re.escape(MARKUP)}"))
+    gateway.write_config(good | {"models": {MARKUP: {"backend": []}}})
+    expect(notices).to_contain_text(re.compile(rf"refused.*config.yaml:\d+: .*{re.escape(MARKUP)}"))
     gateway.write_config(good | {"server": {"workers": 2}})
     expect(notices).to_have_text(re.compile("^[^.]*restart *server.workers$"))
     expect(page.locator("#config")).to_contain_text("1 applied, 1 refused")
@@ -147,7 +153,7 @@ def test_the_state_of_the_config_and_of_redis(stage, visit, triton):
 
 
 def test_a_key_is_asked_for_and_kept_for_the_tab(stage, visit, chat_only):
-    keys = [{"name": "team", "key": "plain"}, {"name": "ops", "key": "clé-7", "admin": True}]
+    keys = [{"name": "team", "key": "plain"}, {"name": "ops", "key": "ops-7", "admin": True}]
     gateway = stage.gateway({"keys": keys, "models": {"m": {"backends": [chat_only.url]}}})
     page = visit(gateway)
 
@@ -155,11 +161,11 @@ def test_a_key_is_asked_for_and_kept_for_the_tab(stage, visit, chat_only):
         page.get_by_label("Admin key").fill(key)
         page.get_by_role("button", name="Unlock").click()
 
-    for key, refusal in (("wrong", "not valid"), ("plain", "not an admin key")):
+    for key, refusal in (("clé ✓", "not valid"), ("plain", "not an admin key")):
         enter(key)
         expect(page.locator("#refusal")).to_contain_text(refusal)
     assert chat_only.url not in page.content()
-    enter("clé-7")
+    enter("ops-7")
     expect(page.locator("#pools")).to_contain_text(chat_only.url)
     page.reload()
     expect(page.locator("#state")).to_have_text("Ready")
@@ -194,6 +200,27 @@ def test_the_playground_streams_beside_the_exact_prompt(visit, gateway, triton):
     assert "Bonjour" not in triton.last.json["text_input"]
 
 
+def test_the_playground_shows_what_the_answering_replica_got(visit, gateway, triton, chat_only):
+    page = visit(gateway)
+
+    def sent_for(model, text):
+        page.get_by_role("button", name="New chat").click()
+        page.get_by_label("Model", exact=True).select_option(model)
+        expect(say(page, text).locator("small")).to_contain_text("stop")
+        expect(page.get_by_role("button", name="Send")).to_be_visible()
+        return page.locator("#sent").text_content()
+
+    for text in ("first?", "second?"):
+        sent = sent_for("mixed", text)
+        was_rendered = any(text.encode() in request.body for request in triton.requests)
+        assert (triton.url in sent, "<|im_start|>" in sent) == (was_rendered, was_rendered)
+        assert (chat_only.url in sent) != was_rendered
+    assert len(triton.requests) == len(chat_only.requests) == 1
+    assert "The cache answered" in sent_for("mixed", "first?")
+    triton.script(Fail())
+    assert f"The fallback model {MARKUP} answered" in sent_for("backed", "three")
+
+
 def test_markup_stays_text(visit, gateway, chat_only):
     page = visit(gateway)
     page.get_by_label("Model", exact=True).select_option(MARKUP)
@@ -204,7 +231,7 @@ def test_markup_stays_text(visit, gateway, chat_only):
     expect(page.locator(".turn .content").first).to_have_text(MARKUP)
     expect(page.locator("#sent pre").first).to_contain_text(MARKUP)
     # As the model's name, as its name on the replica, and in the replica's last error.
-    expect(page.locator("#pools tr", has_text=MARKUP)).to_have_count(3)
+    expect(page.locator("#pools tbody").nth(1).locator("tr", has_text=MARKUP)).to_have_count(3)
 
 
 def test_a_phone_needs_no_sideways_scrolling(visit, gateway):

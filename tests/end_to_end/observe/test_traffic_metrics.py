@@ -35,7 +35,7 @@ def test_requests_tokens_and_the_cache(fleet, gateway, vllm):
     model = fleet.serve(vllm).name
     answers = [chat(gateway, model, temperature=value).json() for value in (0, 0, 0, 1)]
     assert chat(gateway, model, n=0).status_code == 400
-    gateway.openai.completions.create(model=model, prompt="12345")
+    gateway.http.post("/v1/completions", json={"model": model, "prompt": "12345"})
     prompt = answers[0]["usage"]["prompt_tokens"]
 
     metric = scrape(gateway)

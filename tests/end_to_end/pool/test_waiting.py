@@ -9,11 +9,11 @@ from tests.support.answers import user
 from tests.support.fleet import Fleet, preferred
 from tests.support.pending import Pending, connect
 from tests.support.process import wait_for
-from tests.support.replicas import HANG, Fail, Gate, TritonVllm, Vllm
+from tests.support.replicas import HANG, Fail, Gate, Vllm
 
 BEAT = "\n\n"  # Before the first token, any event is one.
-TOKEN = "x" * 2**16
-FLOOD = 800  # 50 MB, more than the sockets on the way hold.
+TOKEN = "~" * 2**16
+FLOOD = 400  # 26 MB, more than the sockets on the way hold.
 
 
 @pytest.fixture(scope="module")
@@ -95,6 +95,14 @@ def test_followers_get_heartbeats(beating, stage):
     assert [pending.answer().text for pending in listeners] == ["late"] * 2
 
 
+def assert_whole(pending):
+    body = pending.read_all().content
+    pending.leave()
+    size, end = body.count(b"~"), body[-600:]
+    assert size == len(TOKEN) * FLOOD
+    assert b'"finish_reason":"stop"' in end
+
+
 def until_blocked(replica):
     """Until the replica has had no room to write for a while."""
 
@@ -111,15 +119,15 @@ def until_blocked(replica):
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 0}], ids=["uncached", "cacheable"])
 def test_a_slow_reader_slows_its_replica_and_times_nothing_out(fleet, transport, stage, options):
-    only = stage.start(TritonVllm())
+    only = stage.start(Vllm())
     model = fleet.serve(only, timeouts={"idle": 1})
     only.script(*[TOKEN] * FLOOD)
-    pending = model.send(True, max_tokens=FLOOD, **options)
+    pending = model.send(True, **options)
     for _ in range(3):
         until_blocked(only)
     assert not only.last.finished
     assert model.ask().text == "Hello world"
-    assert pending.answer().outcome == (TOKEN * FLOOD, "stop")
+    assert_whole(pending)
 
 
 def test_a_slow_reader_may_leave(fleet, transport, stage):
@@ -137,5 +145,6 @@ def test_a_stuck_listener_does_not_hold_up_the_others(fleet, transport, stage):
     only.script("x", gate, *[TOKEN] * FLOOD)
     stuck, reading = (model.send(True, temperature=0).read_until("x") for _ in range(2))
     gate.open()
-    assert reading.answer().text == "x" + TOKEN * FLOOD
-    assert stuck.answer().code == "reader_too_slow"
+    assert_whole(reading)
+    assert b"reader_too_slow" in stuck.read_all().content[-500:]
+    stuck.leave()
