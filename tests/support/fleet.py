@@ -25,7 +25,7 @@ def is_at_rest(gateway):
 
 
 class Fleet:
-    """One-worker gateways with the same config. `serve` adds a model, and starts or reloads them."""
+    """One-worker gateways with one config. `serve` adds a model, and starts or reloads them."""
 
     def __init__(self, stage, config, instances=1, env=None):
         self.gateways = []

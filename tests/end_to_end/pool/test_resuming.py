@@ -91,7 +91,9 @@ def test_a_tool_call_is_resumed_at_any_character(fleet, transport, victim, telle
 
 
 @pytest.mark.parametrize("kind", [TritonVllm, TritonEnsemble, TritonLlmApi, Vllm, LlamaCpp])
-@pytest.mark.parametrize("end", [CUT, Fail(), Raw(b"data: {nonsense\n\n")], ids=["cut", "error", "junk"])
+@pytest.mark.parametrize(
+    "end", [CUT, Fail(), Raw(b"data: {nonsense\n\n")], ids=["cut", "error", "junk"]
+)
 def test_every_raw_backend_resumes_after_every_kind_of_break(fleet, teller, kind, end):
     first, second = teller(kind), teller(kind)
     api = "completions" if kind in (Vllm, LlamaCpp) else "triton"
