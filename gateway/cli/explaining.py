@@ -6,6 +6,7 @@ import click
 import orjson
 
 from gateway.access import Caller
+from gateway.backends.probing.openai import routes_of
 from gateway.config.cache import RedisConfig
 from gateway.config.document import decode
 from gateway.config.schema import Config
@@ -18,11 +19,8 @@ from gateway.generation.model import Model
 from gateway.runtime import Runtime
 from gateway.web.body import parse_object
 
-_OPENAI_APIS = {
-    "openai": ("chat", "completions"),
-    "chat": ("chat",),
-    "completions": ("completions",),
-}
+# What these speak is known only by asking.
+_ASKED_APIS = ("auto", "triton", "kserve")
 
 
 def print_explanation(
@@ -64,11 +62,11 @@ def _go_by_the_config(model: Model) -> dict[str, str]:
             continue
         unreached[replica.name] = replica.status()["last_error"]
         own, shared = replica.config, model.config
-        engine = own.engine or shared.engine
-        if (apis := _OPENAI_APIS.get(own.api or shared.api)) and not engine.startswith("triton"):
+        api, engine = own.api or shared.api, own.engine or shared.engine
+        if api not in _ASKED_APIS and not engine.startswith("triton"):
             name = own.model or shared.model or model.name
             engine = "generic" if engine == "auto" else engine
-            replica.health.capabilities = Capabilities(frozenset(apis), engine, name)
+            replica.health.capabilities = Capabilities(routes_of(api), engine, name)
     return unreached
 
 

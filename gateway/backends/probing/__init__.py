@@ -38,7 +38,7 @@ class ReplicaProber:
         )
         with _odd_answers():
             listing = None if is_triton else await openai.list_models(asker)
-            if listing is not None or self._api in openai.APIS:
+            if listing is not None or not (is_triton or self._api == "auto"):
                 return await openai.identify(asker, listing or [], *settings)
             if found := await triton.identify(asker, *settings):
                 return found

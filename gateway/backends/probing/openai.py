@@ -10,11 +10,6 @@ from gateway.core.capabilities import Capabilities, ServedTemplate
 from gateway.core.errors import NoChatTemplate, ReplicaError
 from gateway.core.parameters import Json
 
-APIS = {
-    "openai": frozenset({"chat", "completions"}),
-    "chat": frozenset({"chat"}),
-    "completions": frozenset({"completions"}),
-}
 _ROUTES = {"chat": "/v1/chat/completions", "completions": "/v1/completions"}
 
 
@@ -43,7 +38,13 @@ async def identify(
         found = await _ask_vllm(asker, found)
     elif engine == "llama.cpp":
         found = await _ask_llama_cpp(asker, found)
-    return replace(found, apis=APIS.get(api) or await _find_routes(asker, found))
+    return replace(
+        found, apis=await _find_routes(asker, found) if api == "auto" else routes_of(api)
+    )
+
+
+def routes_of(api: str) -> frozenset[str]:
+    return frozenset(_ROUTES if api == "openai" else {api})
 
 
 async def check_health(asker: Asker, engine: str) -> None:
