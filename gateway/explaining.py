@@ -3,6 +3,7 @@
 import orjson
 
 from gateway.access import Caller
+from gateway.config.schema import Limits
 from gateway.core.errors import InvalidRequest
 from gateway.core.events import Backlog, Event
 from gateway.core.parameters import Json
@@ -33,14 +34,14 @@ _API_BY_FIELD = {
 }
 
 
-def decode_any(body: Json, api: str | None) -> TextRequest:
+def decode_any(body: Json, api: str | None, limits: Limits) -> TextRequest:
     """Without `api`, the fields tell. A Triton request names its model in the body here."""
     api = api or next((api for field, api in _API_BY_FIELD.items() if field in body), "chat")
     size = len(orjson.dumps(body))
     if api == "triton":
         if not isinstance(model := body.pop("model", None), str):
             raise InvalidRequest("'model' is required.", param="model")
-        front = triton.front(model, "1", stream_route=bool(body.get("stream")))
+        front = triton.front(model, "1", bool(body.get("stream")), limits)
     elif api in _FRONTS:
         front = _FRONTS[api]
     else:

@@ -5,6 +5,7 @@ import orjson
 from gateway.backends.documents import WRONG_SHAPE, integer
 from gateway.core.events import Usage
 
+_BLANK_LINES = (b"\n\n", b"\n\r\n", b"\r\r")
 _TOKEN_NAMES = (("input_tokens", "output_tokens"), ("prompt_tokens", "completion_tokens"))
 
 
@@ -23,7 +24,7 @@ def reported_usage(document: bytes | bytearray) -> Usage | None:
 
 def whole_events(received: bytearray) -> bytes:
     """Take the server-sent events that are complete out of `received`."""
-    ends = (received.rfind(gap) + len(gap) for gap in (b"\n\n", b"\n\r\n") if gap in received)
+    ends = (received.rfind(gap) + len(gap) for gap in _BLANK_LINES if gap in received)
     end = max(ends, default=0)
     events = bytes(received[:end])
     del received[:end]

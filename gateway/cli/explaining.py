@@ -15,9 +15,9 @@ from gateway.core.errors import GatewayError
 from gateway.core.parameters import Json
 from gateway.core.requests import TextRequest
 from gateway.explaining import decode_any, explain
+from gateway.fronts.parsing import parse_object
 from gateway.generation.model import Model
 from gateway.runtime import Runtime
-from gateway.web.body import parse_object
 
 # What these speak is known only by asking.
 _ASKED_APIS = ("auto", "triton", "kserve")
@@ -30,7 +30,8 @@ def print_explanation(
     if key_name and key is None:
         raise click.BadParameter(f"the config has no key named {key_name!r}", param_hint="--key")
     try:
-        request = decode_any(parse_object(decode(content).encode(), config.limits.json_depth), api)
+        body = parse_object(decode(content).encode(), config.limits)
+        request = decode_any(body, api, config.limits)
         explanation = asyncio.run(_explain(config, Caller(key), request))
     except UnicodeError:
         raise click.ClickException("The request is not UTF-8 text.") from None

@@ -34,12 +34,14 @@ class Limits(Section):
     """The time that a client may take to send its request."""
     json_depth: Annotated[int, Field(ge=8, le=200)] = 100
     """How deeply a request's JSON may nest."""
+    json_containers: Count = 1_000_000
+    """Objects and arrays in a request's JSON."""
     messages: Count = 20_000
     """Messages in a conversation."""
     tools: Count = 1024
     """Tools in a request."""
     choices: Count = 256
-    """Answers to one request: `n` times the number of prompts."""
+    """Answers to one request: `n` or `best_of`, times the number of prompts."""
     inputs: Count = 8192
     """Inputs of an embedding, classification or scoring request."""
     stop_strings: Count = 64

@@ -6,14 +6,16 @@ from gateway.core.requests import TextRequest
 
 
 def check_limits(request: TextRequest, limits: Limits) -> None:
-    choices = request.n
+    best_of = request.fields.get("best_of") or 1
+    choices = max(request.n, best_of)
     if request.kind == "chat":
         check_limit("messages", len(request.messages), limits.messages, "messages")
         check_limit("tools", len(request.tools), limits.tools, "tools")
     else:
         choices *= len(request.prompts)
     if choices > 1:
-        check_limit("n" if request.n > 1 else "prompt", choices, limits.choices, "choices")
+        param = "best_of" if best_of > request.n else "n" if request.n > 1 else "prompt"
+        check_limit(param, choices, limits.choices, "choices")
     if stop := request.stop:
         check_limit("stop", len(stop), limits.stop_strings, "stop_strings")
         check_limit("stop", max(map(len, stop)), limits.stop_length, "stop_length")

@@ -5,6 +5,7 @@ from typing import NotRequired
 import orjson
 from typing_extensions import TypedDict
 
+from gateway.config.schema import Limits
 from gateway.core.errors import GatewayError, InvalidRequest
 from gateway.core.events import Event, Extra, Finish, Logprobs, Reasoning, Text, Usage
 from gateway.core.parameters import CompletionFields, Json
@@ -12,6 +13,7 @@ from gateway.core.reply import Reply, collect
 from gateway.core.requests import TextRequest
 from gateway.core.sse import HEARTBEAT, encode_event
 from gateway.fronts.base import Encoder, Front
+from gateway.fronts.parsing import parse_value
 from gateway.fronts.validation import Shape
 
 # TensorRT-LLM's names, old and new, and ours.
@@ -52,6 +54,7 @@ class _Options(_Switches, CompletionFields, total=False):
     lora_name: str
 
 
+_USUAL_LIMITS = Limits()
 _BODY = Shape(_Body)
 _OPTIONS = Shape(_Options)
 _SWITCHES = tuple(_Switches.__annotations__)
@@ -61,7 +64,7 @@ def error_body(error: GatewayError) -> Json:
     return {"error": error.message}
 
 
-def front(model: str, version: str, stream_route: bool) -> Front:
+def front(model: str, version: str, stream_route: bool, limits: Limits = _USUAL_LIMITS) -> Front:
     """Triton names the model in the path, so each path has a front of its own."""
 
     def decode(body: Json) -> tuple[TextRequest, Encoder]:
@@ -69,7 +72,7 @@ def front(model: str, version: str, stream_route: bool) -> Front:
         prompt = body.pop("text_input")
         if prompt == []:
             raise InvalidRequest("'text_input' must not be empty.", param="text_input")
-        options = _gather_options(body)
+        options = _gather_options(body, limits)
         _OPTIONS.check(options)
         switches = {name: options.pop(name) for name in _SWITCHES if name in options}
         if switches.get("exclude_input_in_output") is False:
@@ -83,10 +86,12 @@ def front(model: str, version: str, stream_route: bool) -> Front:
     return Front(decode, error_body)
 
 
-def _gather_options(body: Json) -> Json:
+def _gather_options(body: Json, limits: Limits) -> Json:
     """Options may stand at top level, in `parameters` and in `sampling_parameters`."""
     places = [body, body.pop("parameters", None) or {}]
-    places += [_sampling_parameters(place.pop("sampling_parameters", None)) for place in places]
+    places += [
+        _sampling_parameters(place.pop("sampling_parameters", None), limits) for place in places
+    ]
     options: Json = {}
     for place in places:
         for given, value in place.items():
@@ -103,22 +108,19 @@ def _gather_options(body: Json) -> Json:
     return options
 
 
-def _sampling_parameters(value: object) -> Json:
-    try:
-        parsed = orjson.loads(value) if value and isinstance(value, str) else value or {}
-    except orjson.JSONDecodeError:
-        parsed = None
+def _sampling_parameters(value: object, limits: Limits) -> Json:
+    parsed = _unquoted(value or {}, limits)
     if not isinstance(parsed, dict):
         raise InvalidRequest(
             "'sampling_parameters' must be a JSON object, or a string that holds one.",
             param="sampling_parameters",
         )
-    return {name: _unquoted(v) if name in _QUOTABLE else v for name, v in parsed.items()}
+    return {name: _unquoted(v, limits) if name in _QUOTABLE else v for name, v in parsed.items()}
 
 
-def _unquoted(value: object) -> object:
+def _unquoted(value: object, limits: Limits) -> object:
     try:
-        return orjson.loads(value) if isinstance(value, str) else value
+        return parse_value(value.encode(), limits) if isinstance(value, str) else value
     except orjson.JSONDecodeError:
         return value
 

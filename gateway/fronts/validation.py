@@ -3,7 +3,7 @@
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
-from pydantic_core import ErrorDetails
+from pydantic_core import ErrorDetails, SchemaValidator
 
 from gateway.core.errors import InvalidRequest
 
@@ -12,13 +12,26 @@ class Shape:
     """A type that JSON is held to. The value is only read, so unknown fields and order survive."""
 
     def __init__(self, annotation: Any) -> None:
-        self._validate = TypeAdapter(annotation).validator.validate_python
+        schema = TypeAdapter(annotation).core_schema
+        _stop_at_first_fault(schema)
+        self._validate = SchemaValidator(schema).validate_python
 
     def check(self, value: object) -> None:
         try:
             self._validate(value, strict=True)
         except ValidationError as error:
             raise _explain(value, error.errors(include_url=False)) from None
+
+
+def _stop_at_first_fault(schema: object) -> None:
+    """Reports on a list of a million wrong items would take gigabytes."""
+    if isinstance(schema, dict):
+        if schema.get("type") in ("list", "dict"):
+            schema["fail_fast"] = True
+        schema = list(schema.values())
+    if isinstance(schema, list | tuple):
+        for part in schema:
+            _stop_at_first_fault(part)
 
 
 def refuse_template(body: dict[str, Any]) -> None:

@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from gateway.backends import BACKENDS
 from gateway.backends.probing import ReplicaProber
@@ -23,7 +25,10 @@ from gateway.routing.pool import Pool, Replica
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 _FIRST_RETRY, _LONGEST_RETRY = 1.0, 30.0
+_RENDERING_THREADS = 4
 
 
 class Model:
@@ -54,6 +59,8 @@ class Model:
         self._served: ServedTemplate | None = None
         self._tasks: list[asyncio.Task[None]] = []
         self._known_files: list[ModelFiles] = []
+        # They start on demand, and end when the last request lets go of the model.
+        self._threads = ThreadPoolExecutor(_RENDERING_THREADS, "render")
         if previous and previous.files and previous.config.tokenizer == config.tokenizer:
             # Until its own files are loaded, which may take a download, it serves with these.
             self._served = previous._served
@@ -79,6 +86,10 @@ class Model:
         self.probed.set()
         self.loaded.set()
         await self.pool.close()
+
+    async def render_in_thread(self, work: Callable[[], T]) -> T:
+        """Not in the shared pool, where a looping template would hold up every other model."""
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
     async def until_usable(self) -> None:
         if not any(replica.capabilities for replica in self.pool.replicas):

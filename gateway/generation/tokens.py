@@ -1,8 +1,8 @@
 """Tokenises with the model's own files, or else asks a replica. Nothing is estimated."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from functools import partial
 from typing import Generic, TypeVar
 
 import orjson
@@ -46,7 +46,9 @@ class Tokens:
         if model.prompter is None or (has_chat_route and model.tokenizer is None):
             return await self._ask_about_chat(request, self._needs("a chat template and "))
         try:
-            text, request = await asyncio.to_thread(self._rendered, model.prompter, fields, request)
+            text, request = await model.render_in_thread(
+                partial(self._rendered, model.prompter, fields, request)
+            )
         except InvalidRequest as error:
             # A chat route may take what our copy of the template does not.
             return await self._ask_about_chat(request, error)

@@ -1,7 +1,5 @@
 """Turns a request into the job that one kind of backend takes, or into a refusal."""
 
-import asyncio
-
 from gateway.backends.screening import drop_or_refuse, refusal
 from gateway.chat.prompting import ChatPrompt
 from gateway.chat.repairs import for_unseen_template
@@ -53,7 +51,7 @@ class Translation:
                 pass
             finally:
                 self._deadline = None
-        return await asyncio.to_thread(self._prepare, backends)
+        return await self.model.render_in_thread(lambda: self._prepare(backends))
 
     def backends(self) -> set[Backend]:
         return {b for replica in self.model.pool.replicas if (b := self._backend_of(replica))}

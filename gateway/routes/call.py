@@ -16,8 +16,9 @@ from gateway.cache import CacheControl
 from gateway.core.errors import GatewayError, Unauthorized, WrongMethod
 from gateway.core.parameters import Json
 from gateway.core.record import Record
+from gateway.fronts.parsing import parse_object
 from gateway.service import Service
-from gateway.web.body import decompress, parse_object, receive_body, too_large
+from gateway.web.body import decompress, receive_body, too_large
 from gateway.web.wire import Headers, Wire
 
 JSON = b"application/json"
@@ -98,7 +99,7 @@ class Call:
         return body
 
     async def json(self) -> Json:
-        return parse_object(await self.body(), self.runtime.config.limits.json_depth)
+        return parse_object(await self.body(), self.runtime.config.limits)
 
     def respond(
         self,

@@ -41,7 +41,7 @@ async def _status(call: Call) -> None:
 
 
 async def _explain(call: Call) -> None:
-    request = decode_any(await call.json(), call.query().get("api"))
+    request = decode_any(await call.json(), call.query().get("api"), call.runtime.config.limits)
     call.respond_json(await explain(call.runtime, call.caller, request))
 
 

@@ -43,7 +43,7 @@ def _route(name: str, path: str, front: Front) -> Route:
 def _triton_route(action: str, streams: bool) -> Route:
     async def handler(call: Call) -> None:
         model, version = call.path_parameter("model"), call.path_parameter("version", "1")
-        await _generate(triton.front(model, version, streams), call)
+        await _generate(triton.front(model, version, streams, call.runtime.config.limits), call)
 
     paths = (
         f"/v2/models/{{model:path}}/versions/{{version}}/{action}",

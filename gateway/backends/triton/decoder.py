@@ -30,6 +30,8 @@ _TURN_MARKER = re.compile(r"<[|｜][^<>\s]{1,40}>|<s>|<start_of_turn>|\[INST\]")
 # What decoding may drop from an echo.
 _SPECIAL_TOKEN = re.compile(r"<[^<>\s]{1,40}>")
 _BROKEN = "\ufffd"
+# Lone surrogates, other than those that stand for a byte.
+_NO_BYTE = re.compile("[\ud800-\udc7f\udd00-\udfff]")
 
 
 class TritonDecoder:
@@ -86,7 +88,7 @@ class TritonDecoder:
         text = _scalar(parse_leniently(document).get("text_output"))
         if text is None:
             return None
-        data: bytes = text.encode("utf-8", "surrogateescape")
+        data: bytes = _NO_BYTE.sub(_BROKEN, text).encode("utf-8", "surrogateescape")
         if self._cumulative:
             return data.decode(errors="replace")
         self._utf8 = self._utf8 or codecs.getincrementaldecoder("utf-8")("replace")
