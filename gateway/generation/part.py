@@ -131,8 +131,13 @@ class Part:
         if reported:
             self._count_prompt(reported)
         for choice in self.choices:
-            counted = await count_generated(self.translation, choice)
-            tokens = reported.completion_tokens if reported else counted
+            tokens = await count_generated(self.translation, choice)
+            if reported and self.translation.model.tokenizer:
+                # A report includes tokens whose text the replica held back, as the start of a
+                # stop string or a character. The next replica generates those again.
+                tokens = min(tokens, reported.completion_tokens)
+            elif reported:
+                tokens = reported.completion_tokens
             self._tally.add_unreported(tokens)
             choice.bank(tokens)
         return True

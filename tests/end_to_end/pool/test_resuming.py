@@ -6,7 +6,7 @@ import pytest
 
 from tests.fronts.streams import read_message, read_response
 from tests.support.answers import user
-from tests.support.fleet import preferred
+from tests.support.fleet import HERMES, preferred
 from tests.support.pending import Pending, connect
 from tests.support.process import wait_for
 from tests.support.replicas import (
@@ -14,6 +14,7 @@ from tests.support.replicas import (
     END,
     HANG,
     Fail,
+    Gate,
     LlamaCpp,
     Ollama,
     Raw,
@@ -147,11 +148,64 @@ def test_the_servers_own_default_limit_does_not_start_again(fleet, teller):
     assert answer.outcome == unbroken.outcome == (WORDS[:16], "length")
 
 
+@pytest.mark.parametrize("kind", [Vllm, TritonVllm])
+@pytest.mark.parametrize("limit", ["max_tokens", "max_completion_tokens"])
+def test_both_token_limits_are_reduced(fleet, teller, kind, limit):
+    first, second = teller(kind), teller(kind)
+    model = fleet.serve(preferred(first), second, api="completions" if kind is Vllm else "triton")
+    first.script(*WORDS[:9], CUT)
+    answer = model.ask(True, STORY.prompt, min_tokens=12, **{limit: 20})
+    assert (answer.outcome, answer.usage[1]) == ((WORDS[:20], "length"), 20)
+    assert getattr(second.last, "options", second.last.json)["min_tokens"] == 3
+
+
+def test_reasoning_is_resumed_at_any_character(fleet, stage):
+    text = "<think>hm, é</think>It is 4."
+    first, second = stage.start(TritonVllm()), stage.start(TritonVllm())
+    thinking = HERMES.replace('message.content or ""', 'message.content.split("</think>")[-1]')
+    tokenizer = stage.tokenizer(template=thinking)
+    model = fleet.serve(preferred(first), second, tokenizer=tokenizer, retry={"floor": 100})
+    gate, cuts = Gate(), range(1, len(text))
+    for cut in cuts:
+        first.script(*text[:cut], gate, CUT)
+    second.always(lambda request: list(text.removeprefix(prompt_of(request).split("\n")[-1])))
+    streams = [model.send(True) for _ in cuts]
+    wait_for(lambda: gate.arrived == len(cuts))
+    gate.open()
+    for pending in streams:
+        choice = pending.answer().only
+        assert (choice.reasoning, choice.text) == ("hm, é", "It is 4.")
+    assert len(second.requests) == len(cuts)
+
+
 def test_a_stop_string_may_span_the_break(fleet, teller):
     first = teller(TritonVllm, heeds_stop=False)
     model = fleet.serve(preferred(first), teller(TritonVllm))
     first.script(*WORDS[:12], CUT)
     assert model.ask(True, STORY.prompt, stop=WORDS[10:15]).outcome == (WORDS[:10], "stop")
+
+
+@pytest.mark.parametrize("kind", [Vllm, TritonVllm, TritonLlmApi, LlamaCpp])
+@pytest.mark.parametrize("limit", [13, 20, 99])
+def test_tokens_that_the_replica_held_back_count_once(fleet, teller, kind, limit):
+    first = teller(kind)
+    model = fleet.serve(preferred(first), teller(kind))
+    # The replica dies with three tokens that might begin the stop string.
+    ask = {"front": "completions", "stop": WORDS[10:13] + "!", "max_tokens": limit}
+    unbroken = model.ask(True, STORY.prompt, **ask)
+    first.script(*WORDS[:13], CUT)
+    answer = model.ask(True, STORY.prompt, **ask)
+    assert (answer.text, answer.usage) == (WORDS[:limit], unbroken.usage)
+    assert model.log_of(answer)["resumes"] == 1
+
+
+def test_half_a_character_before_the_break_counts_once(fleet, stage):
+    first, second = stage.start(TritonVllm()), stage.start(TritonVllm())
+    model = fleet.serve(preferred(first), second)
+    first.script("a", b"\xc3", CUT)
+    second.script(b"\xc3", b"\xa9")
+    answer = model.ask(True)
+    assert (answer.text, answer.usage[1]) == ("aé", 3)
 
 
 @pytest.mark.parametrize("kind", [Vllm, TritonVllm])
@@ -205,6 +259,37 @@ def test_options_that_depend_on_the_text_so_far_give_an_error(fleet, teller, opt
     model = fleet.serve(preferred(first), second, api="completions")
     first.script('{"name": "note", "arguments": {"text": "', "a", "b", CUT)
     assert_broken(model, model.ask(True, STORY.prompt, **options))
+    assert not second.requests
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"prompt": [72, 105]},
+        {"logprobs": 0},
+        {"echo": True},
+        {"suffix": "end"},
+        {"truncate_prompt_tokens": 1},
+    ],
+    ids=lambda options: list(options)[-1],
+)
+def test_a_completion_whose_prompt_cannot_grow_gives_an_error(fleet, stage, options):
+    first, second = stage.start(Vllm()), stage.start(Vllm())
+    model = fleet.serve(preferred(first), second)
+    first.script("a", "b", CUT)
+    assert_broken(model, model.ask(True, front="completions", **options))
+    assert not second.requests
+
+
+def test_a_stream_that_cannot_move_waits_for_its_frozen_replica(fleet, victim, teller):
+    first, second, story = victim(Vllm), teller(Vllm), Story(length=60, pause=100)
+    model = fleet.serve(preferred(first), second, health={"interval": 0.1, "timeout": 0.5})
+    model.until("state", "healthy", "healthy")
+    pending = model.send(True, story.prompt).read_until("\n\n")
+    first.freeze()
+    model.until("state", "frozen", "healthy")
+    first.thaw()
+    assert pending.answer().outcome == (story.words(), "stop")
     assert not second.requests
 
 
