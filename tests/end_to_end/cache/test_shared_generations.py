@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from tests.support.answers import FRONTS
-from tests.support.fleet import Fleet, preferred
+from tests.support.fleet import Fleet, preferred, status
 from tests.support.process import wait_for
 from tests.support.replicas import CUT, HANG, Fail, Gate, TritonVllm
 
@@ -108,6 +108,24 @@ def test_a_lease_is_renewed_while_the_generation_lasts(fleet, model, replica, re
         wait_for(lambda: client.pexpiretime(key) > expiry)
     gate.open()
     assert {pending.answer().text for pending in waiting} == {"slow"}
+
+
+@with_redis
+def test_an_answer_does_not_wait_for_its_write(model, replica, redis, stream):
+    gate = Gate()
+    replica.script(gate, "kept")
+    pending = model.send(stream)
+    wait_for(lambda: gate.arrived)
+    redis.freeze()
+    try:
+        gate.open()
+        assert pending.answer().text == "kept"
+        # A gateway that had waited would have given up on Redis by now.
+        assert status(model.gateway)["redis"]["up"]
+    finally:
+        redis.thaw()
+    answer = model.ask()
+    assert (answer.text, len(replica.requests)) == ("kept", 1)
 
 
 @with_redis

@@ -128,3 +128,12 @@ def test_fallbacks_go_in_order_and_the_last_error_is_the_models_own(fleet, telle
     assert (answer.status, "Own failure." in answer.error) == (502, True)
     assert answer.headers["x-gateway-backend"] == own.url
     assert not {"x-gateway-fallback", "x-gateway-dropped"} & set(answer.headers)
+
+
+def test_a_fallbacks_own_fallbacks_are_not_followed(fleet, backed, spare, teller):
+    own, broken = teller(Vllm), teller(Vllm)
+    model = fleet.serve(own, fallback=[backed(broken).name])
+    own.always(Fail())
+    broken.always(Fail())
+    assert model.ask(False, STORY.prompt).status == 502
+    assert (len(broken.requests), spare.requests) == (1, [])

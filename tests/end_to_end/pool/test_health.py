@@ -109,6 +109,23 @@ def test_requests_leave_a_hung_replica_when_they_time_out(fleet, transport, stag
     wait_for(lambda: hung.disconnects == 2)
 
 
+def test_a_flowing_answer_that_reaches_the_total_timeout_is_not_repeated(fleet, stage, stream):
+    slow, peer = stage.start(TritonVllm()), stage.start(TritonVllm())
+    model = fleet.serve(preferred(slow), peer, timeouts={"total": 1})
+    slow.script("x", HANG)
+    answer = model.ask(stream)
+    assert (answer.status, answer.code) == (200 if stream else 504, "replica_timeout")
+    assert "timeouts.total" in answer.error
+    assert not peer.requests
+
+
+def test_an_unstreamed_request_has_no_first_token_timeout(fleet, stage):
+    slow, peer = stage.start(Vllm()), stage.start(Vllm())
+    model = fleet.serve(preferred(slow), peer, timeouts={"first_token": 0.1, "idle": 0.1})
+    slow.script(Pause(0.5), "late")
+    assert model.ask().text == "late"
+
+
 def test_a_slow_stream_is_not_aborted_though_probes_time_out(fleet, stage):
     slow, peer = stage.start(Vllm()), stage.start(Vllm())
     model = fleet.serve(preferred(slow), peer, api="completions", health=QUICK)
