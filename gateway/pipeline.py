@@ -13,6 +13,7 @@ from gateway.fronts.limits import check_limits
 from gateway.generation.generation import Generation
 from gateway.generation.model import Model
 from gateway.generation.settings import apply_settings
+from gateway.generation.sharing import depends_on_api
 from gateway.runtime import Runtime
 
 POOL_FAILURES = (ReplicaError, Unavailable, RateLimited)
@@ -54,7 +55,7 @@ async def answer(
 
 
 def cache_key(model: Model, settled: TextRequest, caller: Caller) -> str | None:
-    return model.cache.key(settled, caller.name, model.served_name())
+    return model.cache.key(settled, caller.name, model.served_name(), depends_on_api(settled))
 
 
 @dataclass(slots=True)

@@ -3,11 +3,22 @@
 import contextlib
 
 import pytest
+from hypothesis import HealthCheck, settings
 
 from tests.support.process import Gateway
 from tests.support.replicas import Replica
 from tests.support.replicas.server import CRASHES
 from tests.support.tokenizer import write_tokenizer
+
+# Every run tries the same examples, and none fails because the machine is busy.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
 
 
 class Stage(contextlib.ExitStack):

@@ -55,7 +55,7 @@ class Keys:
         settings = json.dumps([name, files_digest, _shaping_settings(config)], sort_keys=True)
         self._settings = hashlib.sha256(settings.encode()).digest()
 
-    def for_text(self, request: TextRequest, scope: str, served: str) -> str | None:
+    def for_text(self, request: TextRequest, scope: str, served: str, by_api: bool) -> str | None:
         fields = request.fields
         if self._mode != "always" and (self._mode == "off" or not _is_deterministic(fields)):
             return None
@@ -67,7 +67,7 @@ class Keys:
             for name, value in sorted(fields.items())
             if name not in DELIVERY
         ]
-        api = None if KNOWN.issuperset(fields) else request.api
+        api = request.api if by_api or not KNOWN.issuperset(fields) else None
         date = time.strftime("%Y-%m-%d") if self._prints_date and request.kind == "chat" else None
         return self._key(scope, served, request.kind, (request.model, api, date, canonical))
 

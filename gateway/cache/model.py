@@ -39,9 +39,14 @@ class ModelCache:
         self._ttl = ttl
         self._max_entry = max_entry
 
-    def key(self, request: TextRequest, scope: str, served: str = "") -> str | None:
-        """None if the mode does not cache it. `served` is the model's name on the replicas."""
-        return self._keys.for_text(request, scope, served)
+    def key(
+        self, request: TextRequest, scope: str, served: str = "", by_api: bool = False
+    ) -> str | None:
+        """None if the mode does not cache it. `served` is the model's name on the replicas.
+
+        With `by_api`, clients of other APIs get other keys.
+        """
+        return self._keys.for_text(request, scope, served, by_api)
 
     async def serve(
         self, key: str, record: Record, sink: Sink, produce: Produce, control: CacheControl
