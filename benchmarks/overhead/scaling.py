@@ -33,7 +33,8 @@ def open_streams(model: str) -> float:
     """Resident bytes for each open stream. Raises unless all of them then end correctly."""
     with Servers() as servers:
         backend = servers.backend()
-        gateway = servers.gateway(gateway_config(backend))
+        # Alone, or the other models' tokenizers would load meanwhile, and be counted.
+        gateway = servers.gateway({"models": {model: gateway_config(backend)["models"][model]}})
         work = Work(model, stream=True, tools=model != "m")
         asyncio.run(_hold_open(gateway, backend, work, 10))
         at_rest = gateway.resident_bytes()

@@ -13,6 +13,10 @@ from gateway.transport.target import Target
 
 Redial = Callable[[Target, bytes, Call], None]
 
+# Bytes delivered in one turn of the loop. It would read megabytes from a fast replica in one go,
+# and their tokens would hold up every other stream.
+_TURN = 32 * 2**10
+
 
 class Connection(asyncio.Protocol):
     _socket: asyncio.Transport
@@ -29,6 +33,7 @@ class Connection(asyncio.Protocol):
         # The request, for as long as the connection may turn out to have been stale.
         self._unanswered: bytes | None = None
         self._backlog: Backlog = None
+        self._unread = b""  # What waits for a later turn. Reading is paused meanwhile.
 
     def start(self, message: bytes, call: Call) -> None:
         self._call = call
@@ -41,6 +46,7 @@ class Connection(asyncio.Protocol):
 
     def close(self) -> None:
         self._call = self._unanswered = self._backlog = None
+        self._unread = b""
         # Unlike `close`, this waits neither for unsent bytes nor for a TLS farewell.
         self._socket.abort()
 
@@ -52,6 +58,9 @@ class Connection(asyncio.Protocol):
         if call is None:
             self.close()
             return
+        if len(data) > _TURN or self._unread:
+            data = self._unread + data
+            data, self._unread = data[:_TURN], data[_TURN:]
         self._unanswered = None
         reader = self._reader
         head, body = reader.feed(data)
@@ -62,10 +71,12 @@ class Connection(asyncio.Protocol):
         backlog = call.deliver(head, body)
         if complete or error is not None:
             call.abort(error)
-        elif backlog is not None and self._call is call:
-            self._pause(backlog)
+        elif (backlog is not None or self._unread) and self._call is call:
+            self._pause(backlog or _next_turn())
 
     def connection_lost(self, error: Exception | None) -> None:
+        while self._unread:
+            self.data_received(b"")
         call, unanswered = self._call, self._unanswered
         self._call = self._unanswered = self._backlog = None
         if call is None:
@@ -80,7 +91,7 @@ class Connection(asyncio.Protocol):
     def _release(self, call: Call) -> None:
         self._call = call.hang_up = None
         # A replica that answers before it has read the request may never read the rest.
-        if not self._reader.reusable or self._socket.get_write_buffer_size():
+        if not self._reader.reusable or self._unread or self._socket.get_write_buffer_size():
             self.close()
             return
         if self._backlog is not None:
@@ -96,6 +107,14 @@ class Connection(asyncio.Protocol):
         backlog.add_done_callback(self._resume)
 
     def _resume(self, backlog: asyncio.Future[None]) -> None:
-        if backlog is self._backlog:
+        if backlog is self._backlog and self._unread:
+            self.data_received(b"")
+        if backlog is self._backlog and not self._unread:
             self._backlog = None
             self._socket.resume_reading()
+
+
+def _next_turn() -> asyncio.Future[None]:
+    done: asyncio.Future[None] = asyncio.Future()
+    done.set_result(None)
+    return done

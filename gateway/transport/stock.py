@@ -190,7 +190,7 @@ class StockTransport:
 
 
 def _has_surplus(response: httpx.Response) -> bool:
-    """httpx keeps bytes that follow an answer, and would read them as the next request's.
+    """httpx keeps the bytes or the close that follow an answer, for the next request to read.
 
     It has no public way to ask. Where its insides have changed, no connection is used twice.
     """
@@ -198,7 +198,8 @@ def _has_surplus(response: httpx.Response) -> bool:
         parser = attrgetter("_httpcore_stream._stream._connection._h11_state")(response.stream)
     except AttributeError:
         return True
-    return bool(parser.trailing_data[0])
+    surplus, closed = parser.trailing_data
+    return bool(surplus or closed)
 
 
 def _is_disconnect(error: Exception) -> bool:

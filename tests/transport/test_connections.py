@@ -1,6 +1,7 @@
 """Keeping connections, losing them, and letting go of them."""
 
 import asyncio
+import itertools
 import gc
 import socket
 import sys
@@ -253,6 +254,32 @@ async def test_nothing_is_lost_to_a_close_during_a_backlog(trusting, serve, cert
     backlog.set_result(None)
     await exchange
     assert receiver.pieces == [b"a", b"b"]
+
+
+@pytest.mark.parametrize("tls", [False, True])
+@pytest.mark.parametrize("ending", ["counted", "counted and closed", "closed"])
+async def test_a_flood_leaves_turns_to_others(trusting, serve, certificate, tls, ending):
+    body = b"".join(b"%07d," % number for number in range(250_000))
+    length = b"" if ending == "closed" else b"content-length: %d\r\n" % len(body)
+
+    async def flood(reader, writer):
+        writer.write(b"HTTP/1.1 200 OK\r\n%b\r\n%b" % (length, body))
+        if "closed" in ending:
+            writer.close()
+
+    server = await serve(flood, tls=certificate("127.0.0.1") if tls else None)
+    for _ in range(2):
+        receiver = Recorder()
+        exchange = asyncio.ensure_future(trusting.send(server.endpoint, GET, receiver))
+        sizes = [0]
+        while not exchange.done():
+            await asyncio.sleep(0)
+            sizes.append(sum(map(len, receiver.pieces)))
+        await exchange
+        assert b"".join(receiver.pieces) == body
+        if ending == "counted":
+            assert max(b - a for a, b in itertools.pairwise(sizes)) <= 128 * 2**10
+            assert server.accepted == 1
 
 
 async def test_abort_during_a_backlog_leaves_the_backlog_alone(transport, serve):
