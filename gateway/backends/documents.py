@@ -6,6 +6,7 @@ from typing import Any
 
 import orjson
 
+from gateway.core.concealing import shorten
 from gateway.core.errors import ReplicaError
 from gateway.core.events import LOWEST_LOGPROB
 from gateway.core.parameters import Json
@@ -35,18 +36,18 @@ def parse_leniently(document: bytes) -> Any:
         text = document.decode("utf-8-sig", "surrogateescape")
         return json.loads(text, parse_constant=_CONSTANTS.get, strict=False)
     except (ValueError, RecursionError):
-        raise ReplicaError(f"The replica sent invalid JSON: {excerpt(document)}") from None
+        raise ReplicaError("The replica sent invalid JSON", quoting=excerpt(document)) from None
 
 
 def wrong_shape(document: bytes) -> ReplicaError:
-    return ReplicaError(f"The replica's answer has an unexpected shape: {excerpt(document)}")
+    return ReplicaError("The replica's answer has an unexpected shape", quoting=excerpt(document))
 
 
 def excerpt(body: bytes) -> str:
-    text = body[:2000].decode(errors="replace")
+    text = shorten(body[:2000].decode(errors="replace"), 1500)
     if text.lstrip().startswith("<"):
         text = re.sub(r"<[^>]*>", " ", text)
-    return repr(" ".join(text.split())[:200])
+    return repr(shorten(" ".join(text.split()), 200))
 
 
 def string(value: object) -> str:

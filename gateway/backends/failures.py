@@ -3,6 +3,7 @@
 import re
 
 from gateway.backends.documents import excerpt, parse
+from gateway.core.concealing import shorten
 from gateway.core.errors import (
     ContextOverflow,
     GatewayError,
@@ -65,8 +66,8 @@ def openai_failure(status: int, body: bytes) -> GatewayError:
         return mistake
     if status in (429, 503):
         busy = ReplicaBusy if status == 429 else ReplicaLoading
-        return busy(f"The replica is busy ({status}): {message}", retry_after=1)
-    return ReplicaError(f"The replica failed ({status}): {message}")
+        return busy(f"The replica is busy ({status})", quoting=message, retry_after=1)
+    return ReplicaError(f"The replica failed ({status})", quoting=message)
 
 
 def mentions_missing_template(fields: Json) -> bool:
@@ -83,10 +84,10 @@ def triton_failure(status: int, body: bytes) -> GatewayError:
     if _OVERFLOW.search(message):
         return ContextOverflow(message)
     if _TRITON_BUSY.search(message):
-        return ReplicaBusy(f"The replica is busy: {message}", retry_after=1)
+        return ReplicaBusy("The replica is busy", quoting=message, retry_after=1)
     if _TRITON_MISTAKE.search(message) and "cuda" not in message.lower():
         return InvalidRequest(message)
-    return ReplicaError(f"The replica failed: {message}")
+    return ReplicaError("The replica failed", quoting=message)
 
 
 def _error_object(body: bytes) -> Json:
@@ -101,7 +102,7 @@ def _error_object(body: bytes) -> Json:
 
 def _message(error: Json, body: bytes) -> str:
     message = error.get("message") or error.get("detail")
-    return str(message)[:_MESSAGE_LENGTH] if message else excerpt(body)
+    return shorten(str(message), _MESSAGE_LENGTH) if message else excerpt(body)
 
 
 def _param(error: Json) -> str | None:

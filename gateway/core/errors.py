@@ -105,6 +105,15 @@ class ReplicaError(GatewayError):
     code = "replica_failed"
     outcome = Outcome.FAILED
 
+    def __init__(
+        self, message: str, *, quoting: str = "", retry_after: float | None = None
+    ) -> None:
+        """The replica's own words go in `quoting`. They may hold the prompt, so `summary`, which
+        is for the log and for other clients, leaves them out.
+        """
+        super().__init__(f"{message}: {quoting}" if quoting else message, retry_after=retry_after)
+        self.summary = f"{message}." if quoting else message
+
 
 class ReplicaUnreachable(ReplicaError):
     status = 503

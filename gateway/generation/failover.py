@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
+from gateway.core.concealing import conceal
 from gateway.core.errors import InvalidRequest, Outcome, ReplicaError, Unavailable
 from gateway.core.record import Record
 from gateway.routing.pool import Lease, Pool, Replica
@@ -49,7 +50,8 @@ async def run_with_failover(
         try:
             await work.run(lease)
         except ReplicaError as error:
-            lease.release(error.outcome, error.message)
+            conceal(error, lease.replica.endpoint)
+            lease.release(error.outcome, error.summary)
             work.tried.append(lease.replica)
             recoveries[lease.replica] = lease.replica.health.recoveries
             failures += error.outcome in (Outcome.FAILED, Outcome.TIMED_OUT)
@@ -65,6 +67,9 @@ async def run_with_failover(
             if not pool.may_retry(error.outcome, lease):
                 raise
             record.retries += not work.committed
+        except InvalidRequest as error:
+            conceal(error, lease.replica.endpoint)
+            raise
         else:
             lease.release(Outcome.ANSWERED)
             return

@@ -45,7 +45,6 @@ class Health:
         self.capabilities: Capabilities | None = None
         self.last_error = ""
         self.busy = False  # Whether it has refused a request since it last took one.
-        self._private_error = ""  # A replica's words on a request, which may quote its prompt.
         self.recoveries = 0  # How often it has turned healthy.
         self._label = label
         self._traffic = traffic
@@ -80,13 +79,6 @@ class Health:
     def known(self) -> Capabilities | None:
         """Its capabilities, unless it has been away and may now be another server."""
         return self.capabilities if self._absence is None else None
-
-    @property
-    def public_error(self) -> str:
-        """`last_error` as the log and other clients may hear it."""
-        if self.last_error and self.last_error == self._private_error:
-            return "It failed a request; /admin/status has its message."
-        return self.last_error
 
     def admits(self, now: float) -> bool:
         """Whether it is healthy or due for a trial request."""
@@ -185,7 +177,6 @@ class Health:
                 self._trial_at = now
         else:
             self.last_error = error or f"A request ended as {outcome.value}."
-            self._private_error = error if outcome is Outcome.FAILED else ""
             self._traffic.failures += 1
             if outcome is Outcome.UNREACHABLE:
                 self._absence = State.DOWN
@@ -234,7 +225,7 @@ class Health:
             self.recoveries += 1
             logger.info("%s is healthy.", self._label)
         else:
-            logger.warning("%s is %s: %s", self._label, state.name.lower(), self.public_error)
+            logger.warning("%s is %s: %s", self._label, state.name.lower(), self.last_error)
 
     def _judge(self) -> State:
         if self._silent_probes >= _SILENT_PROBES_TO_FREEZE:

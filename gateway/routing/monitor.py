@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 
 from gateway.core.capabilities import Prober
+from gateway.core.concealing import conceal
 from gateway.core.errors import GatewayError, ReplicaBusy, ReplicaTimeout, ReplicaUnreachable
 from gateway.routing.health import State
 from gateway.routing.replica import Replica
@@ -72,6 +73,7 @@ class Monitor:
         try:
             found = await (self._prober.check(known) if known else self._prober.identify())
         except GatewayError as error:
+            conceal(error, self.replica.endpoint)
             self._report(error, began)
         except Exception as error:
             message = f"The probe failed with {type(error).__name__}."

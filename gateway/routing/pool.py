@@ -260,4 +260,4 @@ def _excuse(replica: Replica) -> str:
         return "Its weight is 0."
     if replica.health.healthy:
         return "It cannot take this request."
-    return replica.health.public_error or "It has not answered a probe yet."
+    return replica.health.last_error or "It has not answered a probe yet."

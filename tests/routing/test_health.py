@@ -136,7 +136,7 @@ async def test_if_all_look_down_the_most_promising_is_tried():
     a, b = cluster.pool.replicas
     assert cluster.finish(1, Outcome.UNREACHABLE, tried=[b]) == ["a"]
     assert not cluster.pool.has_other(Ask(tried=[a, b]))
-    with pytest.raises(Unavailable, match=r"a: It broke\. https://b: It failed a request"):
+    with pytest.raises(Unavailable, match=r"a: It broke\. https://b: It broke"):
         await cluster.pool.acquire(Ask(tried=[a, b]))
 
 

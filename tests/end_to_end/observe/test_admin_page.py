@@ -230,8 +230,8 @@ def test_markup_stays_text(visit, gateway, chat_only):
         expect(turn.locator(part)).to_contain_text(MARKUP)
     expect(page.locator(".turn .content").first).to_have_text(MARKUP)
     expect(page.locator("#sent pre").first).to_contain_text(MARKUP)
-    # As the model's name, as its name on the replica, and in the replica's last error.
-    expect(page.locator("#pools tbody").nth(1).locator("tr", has_text=MARKUP)).to_have_count(3)
+    # As the model's name, and as its name on the replica.
+    expect(page.locator("#pools tbody").nth(1).locator("tr", has_text=MARKUP)).to_have_count(2)
 
 
 def test_a_phone_needs_no_sideways_scrolling(visit, gateway):

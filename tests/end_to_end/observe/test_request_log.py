@@ -128,7 +128,8 @@ def test_a_replica_that_quotes_the_prompt_until_it_is_ejected(gateway, replicas,
     assert PROMPT in response.text  # Its own client does hear why.
     wait_for(lambda: re.search(f'{replicas[kind].url}[^"]* is ejected', gateway.output))
     [replica] = status(gateway)["models"][kind]["replicas"]
-    assert PROMPT in replica["last_error"]  # And so does an admin.
+    assert replica["last_error"].startswith("The replica failed")
+    assert PROMPT not in replica["last_error"]
 
 
 @pytest.mark.parametrize(
