@@ -9,7 +9,7 @@ from gateway.core.errors import InvalidRequest
 
 
 class Shape:
-    """A type that JSON is held to. The value is only read, so unknown fields and order survive."""
+    """A type that JSON is held to. The value is not rebuilt, so unknown fields and order stay."""
 
     def __init__(self, annotation: Any) -> None:
         schema = TypeAdapter(annotation).core_schema
@@ -17,10 +17,27 @@ class Shape:
         self._validate = SchemaValidator(schema).validate_python
 
     def check(self, value: object) -> None:
+        """Changes `20.0` to `20` in a field that takes an integer."""
         try:
             self._validate(value, strict=True)
         except ValidationError as error:
-            raise _explain(value, error.errors(include_url=False)) from None
+            faults = error.errors(include_url=False)
+            if not [fault for fault in faults if _make_integer(value, fault)]:
+                raise _explain(value, faults) from None
+            self.check(value)
+
+
+def _make_integer(value: Any, fault: ErrorDetails) -> bool:
+    """Not within lists, where each item would cost another pass."""
+    number, path = fault["input"], _path(value, fault)
+    if fault["type"] != "int_type" or type(number) is not float or not number.is_integer():
+        return False
+    if abs(number) >= 2**53 or not path or int in map(type, path):
+        return False
+    for step in path[:-1]:
+        value = value[step]
+    value[path[-1]] = int(number)
+    return True
 
 
 def _stop_at_first_fault(schema: object) -> None:

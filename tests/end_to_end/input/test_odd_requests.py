@@ -2,10 +2,12 @@
 
 import gzip
 import json
+import re
 import zlib
 
 import pytest
 
+from tests.end_to_end.input.routes import CHAT, COMPLETIONS, GENERATE, MESSAGES, RESPONSES, send
 from tests.support.asking import HI, chat, content
 from tests.support.replicas import TritonVllm, Vllm
 
@@ -80,6 +82,8 @@ def test_it_works(gateway, replica, body, headers):
         (with_field(b'"temperature": 1e999'), "infinity"),
         (with_field(b'"seed": 99999999999999999999999'), "'seed'"),
         (with_field(b'"x": [-9223372036854775809]'), "64 bits"),
+        (with_field(b'"max_tokens": 2.5'), "max_tokens"),
+        (with_field(b'"seed": 1e17'), "seed"),
         (with_field(b'"temperature": "hot"'), "temperature"),
         (with_field(b'"x": ' + b"[" * 20 + b"]" * 20), "limits.json_depth"),
         (with_field(b'"x": ' + b"[" * 100_000), "JSON"),
@@ -123,6 +127,19 @@ def test_a_limit_is_named(gateway, fields, setting):
 )
 def test_a_body_is_limited_as_sent_and_as_inflated(gateway, body, encoding, status):
     assert post(gateway, body, {"content-encoding": encoding}).status_code == status
+
+
+@pytest.mark.parametrize(
+    ("route", "fields"),
+    [
+        *[(route, {"max_tokens": 20.0, "top_k": 5.0}) for route in (CHAT, COMPLETIONS, MESSAGES)],
+        (RESPONSES, {"max_output_tokens": 20.0}),
+        (GENERATE, {"parameters": {"max_tokens": 20.0}}),
+    ],
+)
+def test_a_whole_number_may_have_a_point(gateway, replica, route, fields):
+    assert send(gateway, route, **fields).status_code == 200
+    assert re.search(rb'"max_(completion_)?tokens":20[,}]', replica.last.body)
 
 
 def test_a_model_name_may_hold_anything(gateway):
