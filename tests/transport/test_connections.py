@@ -1,8 +1,8 @@
 """Keeping connections, losing them, and letting go of them."""
 
 import asyncio
-import itertools
 import gc
+import itertools
 import socket
 import sys
 
