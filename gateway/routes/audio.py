@@ -80,7 +80,7 @@ async def _serve(action: str, call: Call) -> None:
         except POOL_FAILURES as error:
             # Another model would answer without the adapter.
             for name in () if call.streaming or adapter else model.config.fallback:
-                record.fallback = name
+                record.fallback, record.unstorable = name, "fallback"
                 try:
                     return await relay(call.runtime.models[name])
                 except GatewayError:

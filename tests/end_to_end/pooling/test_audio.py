@@ -6,6 +6,7 @@ import httpx
 import openai
 import pytest
 
+from tests.end_to_end.observe.watching import scrape
 from tests.support.process import wait_for
 from tests.support.replicas import CUT, HANG, Fail, Gate, Raw, Response, TritonVllm, Vllm
 
@@ -204,10 +205,12 @@ def test_another_replica_takes_over_under_its_own_name(gateway, whisper, spare):
     assert spare.last.body == form(("model", b"other"), FILE)
 
 
-def test_a_fallback_model_answers_and_is_named(gateway, whisper):
+def test_a_fallback_model_is_named_and_counted(gateway, whisper):
+    before = scrape(gateway)("fallbacks_total", model="backed")
     whisper.always(Fail("out of memory", 500))
     response = send(gateway, form(("model", b"backed"), FILE))
     assert (response.status_code, response.headers["x-gateway-fallback"]) == (200, "spare")
+    assert scrape(gateway)("fallbacks_total", model="backed") == before + 1
 
 
 def test_the_replicas_refusal_reaches_the_client(gateway, whisper, spare):
