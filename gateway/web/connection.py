@@ -27,10 +27,11 @@ MAX_HEAD = 64 * 2**10
 _KEEP_ALIVE = 75.0
 _ASGI = {"version": "3.0", "spec_version": "2.3"}
 _NEVER = float("inf")
+_HEAD_TOO_LARGE = 431, f"The request's headers are larger than {MAX_HEAD} bytes."
 
 
-class _HeadTooLarge(Exception):
-    pass
+class _Refusal(Exception):
+    """Stops the parser from one of its callbacks. It holds a status and a message."""
 
 
 class HttpConnection(asyncio.Protocol):
@@ -74,19 +75,22 @@ class HttpConnection(asyncio.Protocol):
         del self._parser  # It refers back to this.
 
     def data_received(self, data: bytes) -> None:
-        self._undigested += len(data)
-        try:
-            self._parser.feed_data(data)
-        except httptools.HttpParserUpgrade as upgrade:
-            self._decline_upgrade(data[upgrade.args[0] :])
-        except httptools.HttpParserError as error:
-            if not isinstance(error.__context__, _HeadTooLarge):
-                self._refuse(
-                    400, f"The request is not valid HTTP/1.1: {error.__context__ or error}"
-                )
+        while data:
+            self._undigested += len(data)
+            try:
+                self._parser.feed_data(data)
+                break
+            except httptools.HttpParserUpgrade as upgrade:
+                data = self._decline_upgrade(data[upgrade.args[0] :])
+            except httptools.HttpParserError as error:
+                cause = error.__context__ or error
+                if isinstance(cause, _Refusal):
+                    self._refuse(*cause.args)
+                else:
+                    self._refuse(400, f"The request is not valid HTTP/1.1: {cause}")
                 return
         if self._undigested > MAX_HEAD:
-            self._refuse(431, f"The request's headers are larger than {MAX_HEAD} bytes.")
+            self._refuse(*_HEAD_TOO_LARGE)
 
     def pause_writing(self) -> None:
         self.backlog = self._loop.create_future()
@@ -116,20 +120,27 @@ class HttpConnection(asyncio.Protocol):
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if self._in_head:
-            name = name.lower()
+            name, value = name.lower(), value.rstrip(b" \t")
             self._headers.append((name, value))
             if name == b"expect":
                 self._expects = value.lower() == b"100-continue"
+            elif name == b"transfer-encoding" and value.lower() != b"chunked":
+                raise _Refusal(501, "The only Transfer-Encoding that is supported is chunked.")
 
     def on_headers_complete(self) -> None:
         if self._undigested > MAX_HEAD and len(self._head()) > MAX_HEAD:
-            raise _HeadTooLarge
+            raise _Refusal(*_HEAD_TOO_LARGE)
         self._undigested, self._in_head = 0, False
         parser = self._parser
         if parser.should_upgrade():
             return
         url, version = httptools.parse_url(self._url), parser.get_http_version()
-        path = (url.path or b"/").decode("latin-1")
+        if version != "1.1":
+            if version != "1.0":
+                raise _Refusal(505, f"The gateway speaks HTTP/1.1 and 1.0, not {version}.")
+            self._expects = False  # HTTP/1.0 has no interim responses.
+        raw_path = url.path or b"/"
+        path = raw_path.decode("latin-1")
         scope: dict[str, Any] = {
             "type": "http",
             "asgi": _ASGI,
@@ -140,7 +151,7 @@ class HttpConnection(asyncio.Protocol):
             "method": parser.get_method().decode(),
             "root_path": "",
             "path": unquote(path) if "%" in path else path,
-            "raw_path": url.path,
+            "raw_path": raw_path,
             "query_string": url.query or b"",
             "headers": self._headers,
         }
@@ -201,15 +212,18 @@ class HttpConnection(asyncio.Protocol):
         exchange.task = self._loop.create_task(exchange.run(self._app, running))
         running.add(exchange.task)
 
-    def _decline_upgrade(self, rest: bytes) -> None:
-        """Java's client offers HTTP/2 with every request, and the parser then skips the body."""
+    def _decline_upgrade(self, rest: bytes) -> bytes:
+        """Java's client offers HTTP/2 with every request, and the parser then skips the body.
+
+        Returns what to parse next: the same request without the offer.
+        """
         if self._parser.get_method() == b"CONNECT":
             self._refuse(405, "The gateway is not a forward proxy.")
-            return
+            return b""
         self._headers = [header for header in self._headers if header[0] != b"upgrade"]
         head = self._head()
         self._parser = httptools.HttpRequestParser(self)
-        self.data_received(head + rest)
+        return head + rest
 
     def _head(self) -> bytes:
         method, version = self._parser.get_method(), self._parser.get_http_version().encode()

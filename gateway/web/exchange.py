@@ -166,7 +166,8 @@ class Exchange:
 
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
-            self.start(message["status"], message.get("headers", []))
+            headers = [(name, value) for name, value in message.get("headers", ())]
+            self.start(message["status"], headers)
         elif not message.get("more_body"):
             self.end(message.get("body", b""))
         elif self.scope["method"] != "HEAD" and (backlog := self.write(message.get("body", b""))):

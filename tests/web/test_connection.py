@@ -146,6 +146,21 @@ def test_an_offer_of_http2_is_declined_and_the_body_is_read(client):
         assert b"Hello world" in client.response().body
 
 
+def test_every_one_of_many_pipelined_offers_is_declined(client):
+    client.send(HEALTH.replace(b"Host", b"Connection: upgrade\r\nUpgrade: h2c\r\nHost") * 1200)
+    assert {client.response().status for _ in range(1200)} == {200}
+
+
+def test_space_after_a_header_is_not_part_of_its_value(client):
+    client.send(head(b"Content-Length: %d" % len(BODY), b"Expect: 100-continue \t"))
+    assert client.file.readline() == b"HTTP/1.1 100 Continue\r\n"
+
+
+def test_http_1_0_is_never_told_to_continue(client):
+    client.send(post(BODY, b"Expect: 100-continue", version=b"1.0")[: -len(BODY)])
+    assert client.file.readline().startswith(b"HTTP/1.1 408")
+
+
 def test_http_1_0_gets_a_stream_that_ends_with_the_connection(client):
     client.send(post(STREAM, version=b"1.0"))
     response = client.response()
@@ -167,12 +182,25 @@ def test_head_gets_no_body(client):
         (head(b"Content-Length: -1"), 400),
         (head(b"Content-Length: 2", b"Transfer-Encoding: chunked"), 400),
         (head(b"Transfer-Encoding: chunked") + b"zz\r\n", 400),
+        (head(b"Transfer-Encoding: gzip, chunked") + b"0\r\n\r\n", 501),
+        (post(version=b"2.0"), 505),
         (b"CONNECT localhost:1 HTTP/1.1\r\n\r\n", 405),
         (head(b"X-Large: " + b"a" * 70_000), 431),
         (head()[:-2] + b"X-Endless: " + b"a" * 70_000, 431),
         (head()[:-2], 408),
     ],
-    ids=["tls", "length", "two lengths", "chunk", "connect", "large", "endless", "slow"],
+    ids=[
+        "tls",
+        "length",
+        "two lengths",
+        "chunk",
+        "coding",
+        "version",
+        "connect",
+        "large",
+        "endless",
+        "slow",
+    ],
 )
 def test_what_is_not_a_request_gets_an_error_and_the_connection_closes(client, sent, status):
     client.send(sent)
