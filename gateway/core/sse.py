@@ -13,6 +13,16 @@ def encode_event(data: bytes, name: bytes | None = None) -> bytes:
     return b"event: %b\ndata: %b\n\n" % (name, data)
 
 
+def _data_in(line: bytes) -> list[bytes]:
+    name, colon, value = line.partition(b":")
+    if name == b"data":
+        return [value.removeprefix(b" ")]
+    if name == b"error" and colon:
+        # Not in the standard: llama.cpp wrote its errors so until September 2025.
+        return [b'{"error":%b}' % value.removeprefix(b" ")]
+    return []
+
+
 class EventReader:
     """Turns bytes, cut anywhere, into the data of whole events."""
 
@@ -50,6 +60,8 @@ class EventReader:
                 self._size += len(line)
                 if self._size > self._max_size:
                     raise self._too_large()
+            else:
+                self._read_other(line)
         if rest:
             self._line += rest
             if self._size + len(self._line) > self._max_size:
@@ -60,8 +72,14 @@ class EventReader:
     def unfinished(self) -> bytes:
         """The data of an event that the stream began and did not end with a blank line."""
         line = bytes(self._line)
-        last = [line[5:].removeprefix(b" ")] if line.startswith(b"data:") else []
-        return b"\n".join(self._data + last)
+        return b"\n".join(self._data + _data_in(line if self._started else line.removeprefix(_BOM)))
+
+    def _read_other(self, line: bytes) -> None:
+        if self._size + len(line) > self._max_size:
+            raise self._too_large()
+        if data := _data_in(line):
+            self._data += data
+            self._size += len(line)
 
     def _unify_line_ends(self, chunk: bytes) -> bytes:
         if not chunk:

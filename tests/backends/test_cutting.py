@@ -53,7 +53,14 @@ def test_any_bytes_give_the_same_events_however_they_are_cut(data, parts):
     assert events_in(cut(data, stream)) == events_in([stream])
 
 
-@pytest.mark.parametrize("pieces", [[b"data: " + b"x" * 99], [b"data: x\n"] * 99, [b"x"] * 99])
+@pytest.mark.parametrize("stream", [b"\xef\xbb\xbfdata: x", b": hello\ndata:x"])
+def test_an_unfinished_event_is_read_like_any_other(stream):
+    assert events_in([stream]) == ([], b"x")
+
+
+@pytest.mark.parametrize(
+    "pieces", [[b"data: " + b"x" * 99], [b"data: x\n"] * 99, [b"x"] * 99, [b":" * 99 + b"\n"]]
+)
 def test_an_event_that_never_ends_is_bounded(pieces):
     reader = EventReader(64)
     with pytest.raises(ReplicaError, match="max_event"):
@@ -148,6 +155,8 @@ def test_a_spoiled_answer_is_either_the_replicas_error_or_fit_for_every_front(da
         events = decoder.decode(orjson.dumps(spoiled(data, SOUND[api])))
     except GatewayError:
         return
+    if any(getattr(event, "choice", 0) for event in events):
+        return  # A generation refuses a choice that was not asked for.
     collect(events)
     for front, body in [
         (chat.FRONT, {"model": "m", "messages": [{"role": "user"}]}),

@@ -64,6 +64,7 @@ def test_a_servers_400_reaches_the_client_with_its_message(gateway, replicas, fr
         (Response(200, b""), 502),
         (Response(200, {"choices": []}), 502),
         (Response(200, {"choices": [{"message": {"content": 5}}]}), 502),
+        (Response(200, {"choices": [{"index": 1, "message": {"content": "a"}}]}), 502),
         (Finish("abort"), 502),
     ],
 )
@@ -114,3 +115,10 @@ def test_a_server_that_ignores_stream_still_gives_the_client_one(gateway, replic
 def test_each_servers_overflow_has_the_same_code(gateway, replicas, model):
     assert ask(gateway, "chat", model, prompt="x" * 9000).code == "context_length_exceeded"
     assert len(replicas[model].requests) == 1
+
+
+def test_an_older_llama_cpp_tells_of_an_overflow_in_a_field_of_its_own(gateway, replicas):
+    event = b'error: {"code":400,"message":"the request exceeds the available context size"}\n\n'
+    replicas["llama"].script(Raw(event), DONE, END)
+    answer = ask(gateway, "chat", "llama", stream=True)
+    assert (answer.status, answer.code) == (400, "context_length_exceeded")
