@@ -1,6 +1,9 @@
 """OpenAI's chat completions, as clients speak it."""
 
-from gateway.core.errors import InvalidRequest
+import re
+from typing import Any
+
+from gateway.core.errors import InvalidRequest, Unsupported
 from gateway.core.events import Arguments, CallStart, Event, Reasoning, Text
 from gateway.core.parameters import ChatFields, Json
 from gateway.core.reply import Choice
@@ -18,12 +21,32 @@ _SHAPE = Shape(_Body)
 
 
 def decode(body: Json) -> tuple[TextRequest, Encoder]:
-    _SHAPE.check(body)
+    try:
+        _SHAPE.check(body)
+    except InvalidRequest as error:
+        raise _other_kind_of_tool(body, error.param or "") or error from None
     if "messages" not in body:
         raise InvalidRequest("'messages' is required.", param="messages")
     refuse_template(body)
     request, include_usage = split_delivery(body, "chat", "chat")
     return request, _Encoder(request, include_usage)
+
+
+def _other_kind_of_tool(body: Json, param: str) -> InvalidRequest | None:
+    """OpenAI has `custom` tools and `allowed_tools`, which rightly have no function."""
+    if not param.endswith(".function"):
+        return None
+    path = param.removesuffix(".function")
+    tool: Any = body
+    for step in re.findall(r"\w+", path):
+        tool = tool[int(step) if step.isdigit() else step]
+    if tool.get("type") not in ("custom", "allowed_tools"):
+        return None
+    return Unsupported(
+        f"'{path}' has the type '{tool['type']}', which is not supported here. "
+        "Use 'function', or /v1/responses.",
+        param=path,
+    )
 
 
 class _Encoder(OpenAIEncoder):
