@@ -1,8 +1,5 @@
 """Fuzzes the parser of tool calls and reasoning, in every built-in format.
 
-    .venv/bin/python -m pip install atheris
-    .venv/bin/python -m fuzz.output_parser -max_total_time=300 -max_len=96
-
 A failure prints the arguments of `check`. Keep them in tests/chat/syntax/test_sloppy_output.py.
 """
 

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from tests.end_to_end.properties.fronts import (
     CONVERSING,
     FRONTS,
-    UNSHRUNK,
     MODELS,
+    UNSHRUNK,
     hear,
     request_in,
 )
