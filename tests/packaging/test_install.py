@@ -11,8 +11,9 @@ import httpx
 import openai
 import pytest
 
-from tests.real.installed import free_port, installed, serving
+from tests.real.installed import installed, serving
 from tests.real.triton import DEFAULT_TEXT, run_triton
+from tests.support.redis import free_port
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(900)]
 

@@ -12,9 +12,10 @@ import httpx
 import openai
 import pytest
 
-from tests.real.asking import FRONTS, ask
-from tests.real.installed import free_port, serving
+from tests.real.installed import serving
+from tests.support.answers import FRONTS, ask, ask_directly
 from tests.support.process import wait_for
+from tests.support.redis import free_port
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(3600)]
 
@@ -77,34 +78,34 @@ def metric(url, name):
 @pytest.mark.parametrize("model", ["auto", "chat", "raw"])
 @pytest.mark.parametrize("options", [{}, {"max_tokens": 2}, {"stop": ["rld"]}], ids=str)
 def test_chat_equals_the_servers_own(gateway, vllm, model, stream, options):
-    expected = ask(vllm, "chat", "smol", stream, **options)
-    assert expected.text.startswith("Hello")
-    assert ask(gateway.url, "chat", model, stream, **options) == expected
+    expected = ask_directly(vllm, "chat", "smol", **options)
+    assert expected[0].startswith("Hello")
+    assert ask(gateway, "chat", model, stream, **options).summary == expected
 
 
 @streamed_and_not
 @pytest.mark.parametrize("front", ["completions", "triton"])
 @pytest.mark.parametrize(("model", "route"), [("auto", "completions"), ("chat", "chat")])
 def test_a_prompt_gives_the_servers_own_answer(gateway, vllm, model, route, front, stream):
-    expected = ask(vllm, route, "smol", stream=False, max_tokens=20)
-    assert expected.text == HELLO
-    assert ask(gateway.url, front, model, stream, max_tokens=20) == expected
+    expected = ask_directly(vllm, route, "smol", max_tokens=20)
+    assert expected[0] == HELLO
+    assert ask(gateway, front, model, stream, max_tokens=20).summary == expected
 
 
 @streamed_and_not
 def test_rendered_chat_is_not_cut_at_16_tokens(gateway, stream):
-    answer = ask(gateway.url, "chat", "raw", stream, f"SAY[[{'word ' * 30}end]]")
-    assert (answer.text, answer.finish_reason) == ("word " * 30 + "end", "stop")
+    answer = ask(gateway, "chat", "raw", stream, f"SAY[[{'word ' * 30}end]]")
+    assert answer.outcome == ("word " * 30 + "end", "stop")
 
 
 @streamed_and_not
 def test_a_server_without_a_template_is_found_out(gateway, stream):
-    rendered = ask(gateway.url, "chat", "base-with-template", stream)
-    refused = ask(gateway.url, "chat", "base", stream)
-    assert (rendered.text, rendered.finish_reason) == (HELLO, "stop")
+    rendered = ask(gateway, "chat", "base-with-template", stream)
+    refused = ask(gateway, "chat", "base", stream)
+    assert rendered.outcome == (HELLO, "stop")
     assert refused.status == 400
     assert "tokenizer" in refused.error
-    assert ask(gateway.url, "completions", "base", stream).text == HELLO
+    assert ask(gateway, "completions", "base", stream).text == HELLO
 
 
 @pytest.mark.parametrize("model", ["auto", "raw-tools"])
@@ -132,8 +133,8 @@ def test_choices_of_a_prompt_list_keep_their_order(gateway):
 def test_a_lora_adapter_becomes_a_model(module_stage, vllm, front):
     gateway = module_stage.gateway(None, "--backend", vllm)
     assert {model.id for model in gateway.openai.models.list()} == {"smol", "pirate"}
-    assert ask(gateway.url, front, "pirate", False, "!adapter").text == "pirate"
-    assert ask(gateway.url, front, "smol", False, "!adapter").text == "none"
+    assert ask(gateway, front, "pirate", False, "!adapter").text == "pirate"
+    assert ask(gateway, front, "smol", False, "!adapter").text == "none"
 
 
 @streamed_and_not

@@ -4,7 +4,8 @@ import contextlib
 import os
 from dataclasses import dataclass
 
-from tests.real.installed import free_port, installed, serving
+from tests.real.installed import installed, serving
+from tests.support.redis import free_port
 
 CONTEXT_LENGTH = 512
 

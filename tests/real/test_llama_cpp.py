@@ -3,9 +3,8 @@
 import httpx
 import pytest
 
-from tests.real.asking import ask
 from tests.real.llama_cpp import CONTEXT_LENGTH
-from tests.support.process import run_gateway
+from tests.support.answers import ask, ask_directly
 
 pytestmark = pytest.mark.real
 
@@ -34,60 +33,56 @@ def server(request):
 
 
 @pytest.fixture(scope="module")
-def gateway_url(server, tmp_path_factory):
+def gateway(module_stage, server):
     raw = {"backends": [server.url], "api": "completions", "model": "smol"}
     models = {"from-folder": raw | {"tokenizer": server.tokenizer}, "from-server": raw}
     config = {"cache": {"mode": "off"}, "models": models}
-    with run_gateway(tmp_path_factory.mktemp("gateway"), config) as url:
-        yield url
+    return module_stage.gateway(config)
 
 
 @pytest.fixture(scope="module")
 def own_answers(server):
     answers = {
-        name: ask(server.url, "chat", "smol", stream=False, **options, **GREEDY)
+        name: ask_directly(server.url, "chat", "smol", **options, **GREEDY)
         for name, options in CONVERSATIONS.items()
     }
-    assert [answer.finish_reason for answer in answers.values()] == ["stop", "length"]
+    assert [reason for _, reason, _ in answers.values()] == ["stop", "length"]
     return answers
 
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("name", CONVERSATIONS)
-def test_chat_over_completions_equals_the_servers_own_chat(gateway_url, own_answers, name, stream):
-    answer = ask(gateway_url, "chat", "from-folder", stream, **CONVERSATIONS[name], **GREEDY)
-    assert answer == own_answers[name]
+def test_chat_over_completions_equals_the_servers_own_chat(gateway, own_answers, name, stream):
+    answer = ask(gateway, "chat", "from-folder", stream, **CONVERSATIONS[name], **GREEDY)
+    assert answer.summary == own_answers[name]
 
 
-def test_the_template_that_the_server_tells_does_as_well(gateway_url, own_answers):
+def test_the_template_that_the_server_tells_does_as_well(gateway, own_answers):
     name = "ends by itself"
-    answer = ask(gateway_url, "chat", "from-server", True, **CONVERSATIONS[name], **GREEDY)
-    assert answer == own_answers[name]
+    answer = ask(gateway, "chat", "from-server", True, **CONVERSATIONS[name], **GREEDY)
+    assert answer.summary == own_answers[name]
 
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("model", ["from-folder", "from-server"])
-def test_a_prompt_past_the_context_is_a_400_with_openais_code(gateway_url, model, stream):
-    messages = [{"role": "user", "content": "word " * CONTEXT_LENGTH}]
-    body = {"model": model, "messages": messages, "stream": stream}
-    response = httpx.post(f"{gateway_url}/v1/chat/completions", json=body, timeout=60)
-    assert response.status_code == 400
-    assert response.json()["error"]["code"] == "context_length_exceeded"
+def test_a_prompt_past_the_context_is_a_400_with_openais_code(gateway, model, stream):
+    answer = ask(gateway, "chat", model, stream, "word " * CONTEXT_LENGTH)
+    assert (answer.status, answer.code) == (400, "context_length_exceeded")
 
 
 def test_a_backend_url_is_all_that_serve_needs(llama, stage):
     options = CONVERSATIONS["ends by itself"] | GREEDY
     gateway = stage.gateway(None, "--backend", llama.url)
     models = gateway.http.get("/v1/models").json()["data"]
-    answer = ask(gateway.url, "chat", "smol", stream=True, **options)
+    answer = ask(gateway, "chat", "smol", stream=True, **options)
     assert [model["id"] for model in models] == ["smol"]
-    assert answer == ask(llama.url, "chat", "smol", stream=False, **options)
+    assert answer.summary == ask_directly(llama.url, "chat", "smol", **options)
     assert "Paris" in answer.text
     for finding in ("llama.cpp", f" {CONTEXT_LENGTH} ", f"{gateway.url}/v1"):
         assert finding in gateway.output
 
 
-def test_embeddings_equal_the_servers_own(llama_embeddings, tmp_path):
+def test_embeddings_equal_the_servers_own(llama_embeddings, stage):
     def embed(url):
         body = {"model": "smol", "input": ["A cat.", "A dog."]}
         response = httpx.post(f"{url}/v1/embeddings", json=body, timeout=60)
@@ -95,5 +90,5 @@ def test_embeddings_equal_the_servers_own(llama_embeddings, tmp_path):
         items = response.json()["data"]
         return [value for item in items for value in item["embedding"]]
 
-    with run_gateway(tmp_path, None, "--backend", llama_embeddings.url) as url:
-        assert embed(url) == pytest.approx(embed(llama_embeddings.url), abs=1e-3)
+    gateway = stage.gateway(None, "--backend", llama_embeddings.url)
+    assert embed(gateway.url) == pytest.approx(embed(llama_embeddings.url), abs=1e-3)

@@ -7,8 +7,6 @@ import openai
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
-from tests.support.process import run_gateway
-
 pytestmark = pytest.mark.real
 
 MODELS = ["vllm", "ensemble", "ensemble_unary", "llmapi"]
@@ -29,19 +27,16 @@ FORECASTS = {"Zürich": "rain", "東京": "sun"}
 
 
 @pytest.fixture(scope="module")
-def client(triton_server, smol_tokenizer, tmp_path_factory):
+def client(module_stage, triton_server, smol_tokenizer):
     model = {
         "backends": [triton_server.url],
         "tokenizer": smol_tokenizer,
         "chat_template": str(Path(__file__).with_name("hermes.jinja")),
     }
-    config = {"models": dict.fromkeys(MODELS, model)}
-    with (
-        run_gateway(tmp_path_factory.mktemp("gateway"), config) as url,
-        openai.OpenAI(
-            base_url=f"{url}/v1", api_key="none", max_retries=0, _strict_response_validation=True
-        ) as client,
-    ):
+    url = module_stage.gateway({"models": dict.fromkeys(MODELS, model)}).url
+    with openai.OpenAI(
+        base_url=f"{url}/v1", api_key="none", max_retries=0, _strict_response_validation=True
+    ) as client:
         yield client
 
 

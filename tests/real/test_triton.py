@@ -4,10 +4,9 @@ import json
 
 import pytest
 
-from tests.real.asking import FRONTS, ask
 from tests.real.triton import DEFAULT_TEXT, DEFAULT_TOKEN_COUNT
 from tests.real.triton_repository import LANGUAGE_MODELS
-from tests.support.process import run_gateway
+from tests.support.answers import FRONTS, ask
 
 pytestmark = pytest.mark.real
 
@@ -17,21 +16,19 @@ streamed_and_not = pytest.mark.parametrize("stream", [False, True], ids=["whole"
 
 
 @pytest.fixture(scope="module")
-def url(triton_server, smol_tokenizer, tmp_path_factory):
+def gateway(module_stage, triton_server, smol_tokenizer):
     model = {"backends": [triton_server.url], "tokenizer": smol_tokenizer}
     config = {"cache": {"mode": "off"}, "models": dict.fromkeys(LANGUAGE_MODELS, model)}
-    with run_gateway(tmp_path_factory.mktemp("gateway"), config) as url:
-        yield url
+    return module_stage.gateway(config)
 
 
 @every_model
 @every_front
 @streamed_and_not
-def test_the_answer_arrives_once_and_without_the_prompt(url, triton, model, front, stream):
-    answer = ask(url, front, model, stream, "Say hello")
+def test_the_answer_arrives_once_and_without_the_prompt(gateway, triton, model, front, stream):
+    answer = ask(gateway, front, model, stream, "Say hello")
 
-    assert (answer.status, answer.error) == (200, None)
-    assert (answer.text, answer.finish_reason) == (DEFAULT_TEXT, "stop")
+    assert answer.outcome == (DEFAULT_TEXT, "stop")
     (received,) = triton.requests
     prompt = received["inputs"]["text_input"]
     if front == "chat":
@@ -45,23 +42,23 @@ def test_the_answer_arrives_once_and_without_the_prompt(url, triton, model, fron
 @pytest.mark.parametrize(
     "model", ["vllm", "trtllm", "trtllm_bls", "trtllm_unary", "ensemble_unary"]
 )
-def test_usage_is_the_models_own_where_it_reports_any(url, triton, model, stream):
-    answer = ask(url, "completions", model, stream, "Three words, uncounted")
-    assert (answer.prompt_tokens, answer.completion_tokens) == (3, DEFAULT_TOKEN_COUNT)
+def test_usage_is_the_models_own_where_it_reports_any(gateway, triton, model, stream):
+    answer = ask(gateway, "completions", model, stream, "Three words, uncounted")
+    assert answer.usage == (3, DEFAULT_TOKEN_COUNT)
 
 
 @streamed_and_not
 @pytest.mark.parametrize("model", ["ensemble", "llmapi", "llmapi_unary"])
-def test_usage_is_counted_where_the_model_reports_none(url, triton, model, stream):
+def test_usage_is_counted_where_the_model_reports_none(gateway, triton, model, stream):
     triton.say("one", " two", " three")
-    answer = ask(url, "completions", model, stream, "Count, please:")
-    assert (answer.prompt_tokens, answer.completion_tokens) == (4, 3)
+    answer = ask(gateway, "completions", model, stream, "Count, please:")
+    assert answer.usage == (4, 3)
 
 
 @every_model
-def test_sampling_options_reach_the_right_tensors_zeros_included(url, triton, model):
+def test_sampling_options_reach_the_right_tensors_zeros_included(gateway, triton, model):
     options = {"temperature": 0, "top_p": 0.5, "presence_penalty": 0.25, "seed": 0, "max_tokens": 7}
-    assert ask(url, "chat", model, False, **options).status == 200
+    assert ask(gateway, "chat", model, False, **options).status == 200
 
     (received,) = triton.requests
     inputs = received["inputs"]
@@ -74,28 +71,28 @@ def test_sampling_options_reach_the_right_tensors_zeros_included(url, triton, mo
 
 @every_model
 @streamed_and_not
-def test_a_limit_is_sent_and_reaching_it_is_reported(url, triton, model, stream):
+def test_a_limit_is_sent_and_reaching_it_is_reported(gateway, triton, model, stream):
     for _ in range(2):
         triton.say(*[" word"] * 40)
-    unlimited = ask(url, "chat", model, stream)
-    limited = ask(url, "chat", model, stream, max_tokens=5)
-    assert (unlimited.text, unlimited.finish_reason) == (" word" * 40, "stop")
-    assert (limited.text, limited.finish_reason) == (" word" * 5, "length")
+    unlimited = ask(gateway, "chat", model, stream)
+    limited = ask(gateway, "chat", model, stream, max_tokens=5)
+    assert unlimited.outcome == (" word" * 40, "stop")
+    assert limited.outcome == (" word" * 5, "length")
 
 
 @every_model
 @streamed_and_not
 @pytest.mark.parametrize("tokens", [("one ", "END", " two"), ("one E", "ND two")])
-def test_a_stop_string_is_cut_off_however_it_is_tokenized(url, triton, model, stream, tokens):
+def test_a_stop_string_is_cut_off_however_it_is_tokenized(gateway, triton, model, stream, tokens):
     triton.say(*tokens)
-    answer = ask(url, "chat", model, stream, stop=["END"])
-    assert (answer.text, answer.finish_reason) == ("one ", "stop")
+    answer = ask(gateway, "chat", model, stream, stop=["END"])
+    assert answer.outcome == ("one ", "stop")
 
 
 @every_model
 @every_front
 @streamed_and_not
-def test_a_character_split_between_events_arrives_whole(url, triton, model, front, stream):
+def test_a_character_split_between_events_arrives_whole(gateway, triton, model, front, stream):
     triton.say(b"a\xf0\x9f", b"\x98", b"\x80b\xc3", b"\xa9")
-    answer = ask(url, front, model, stream)
-    assert (answer.text, answer.error) == ("a😀bé", None)
+    answer = ask(gateway, front, model, stream)
+    assert answer.text == "a😀bé"

@@ -3,6 +3,8 @@
 import json
 from dataclasses import dataclass, field
 
+import httpx
+
 FRONTS = ["chat", "completions", "triton"]
 _REPORTS = ("return_finish_reason", "return_num_input_tokens", "return_num_output_tokens")
 
@@ -26,6 +28,15 @@ def question(front, model, stream, prompt="Hi", **options):
 def ask(gateway, front, model, stream=False, prompt="Hi", **options):
     path, body = question(front, model, stream, prompt, **options)
     return Answer(gateway.http.post(path, json=body), front)
+
+
+def ask_directly(url, route, model, **options):
+    """A real server's own answer, as in `Answer.summary`. Its form is not ours to check."""
+    path, body = question(route, model, stream=False, **options)
+    answer = httpx.post(url + path, json=body, timeout=150).raise_for_status().json()
+    [choice], usage = answer["choices"], answer["usage"]
+    text = choice["message"]["content"] if route == "chat" else choice["text"]
+    return text, choice["finish_reason"], (usage["prompt_tokens"], usage["completion_tokens"])
 
 
 @dataclass
@@ -66,6 +77,10 @@ class Answer:
     @property
     def outcome(self):
         return self.only.text, self.only.finish_reason
+
+    @property
+    def summary(self):
+        return *self.outcome, self.usage
 
     @property
     def texts(self):

@@ -130,10 +130,3 @@ class Gateway:
             if client in vars(self):
                 vars(self).pop(client).close()
         self.kill()
-
-
-@contextlib.contextmanager
-def run_gateway(folder, config, *arguments):
-    """Yields the base URL of a gateway that is ready."""
-    with Gateway(folder, config, *arguments) as gateway:
-        yield gateway.url

@@ -9,12 +9,12 @@ import httpx
 import pytest
 
 from tests.end_to_end.observe.watching import bearer, program, until_metric
-from tests.real.installed import free_port, serving
+from tests.real.installed import serving
 from tests.support.asking import chat
 from tests.support.fleet import preferred
 from tests.support.pending import send
 from tests.support.process import ROOT, wait_for
-from tests.support.redis import RedisServer
+from tests.support.redis import RedisServer, free_port
 from tests.support.replicas import Fail, Gate, Vllm
 
 pytestmark = pytest.mark.real
