@@ -1,6 +1,7 @@
 """The same transport over httpx, which can go through the proxy that the environment names."""
 
 import asyncio
+import errno
 import ssl
 import urllib.request
 from collections.abc import Coroutine
@@ -60,16 +61,21 @@ class _Line:
         if not self._proxied:
             extensions["sni_hostname"] = target.host
         self.reused, self.connected = True, False
-        async with asyncio.timeout(endpoint.connect_timeout) as self._deadline:
-            return await self._http.handle_async_request(
-                httpx.Request(
-                    request.method,
-                    origin + target.prefix + request.path,
-                    headers=[(name.encode(), value.encode("latin-1")) for name, value in headers],
-                    content=request.body,
-                    extensions=extensions,
-                )
-            )
+        outgoing = httpx.Request(
+            request.method,
+            origin + target.prefix + request.path,
+            headers=[(name.encode(), value.encode("latin-1")) for name, value in headers],
+            content=request.body,
+            extensions=extensions,
+        )
+        try:
+            async with asyncio.timeout(endpoint.connect_timeout) as self._deadline:
+                return await self._http.handle_async_request(outgoing)
+        except AttributeError as error:
+            if self.connected or self._socket is None:
+                raise
+            # uvloop has no socket for a connection that was reset as it opened. anyio expects one.
+            raise ConnectionResetError(errno.ECONNRESET, "Connection reset") from error
 
     def close(self) -> None:
         self._closing.start(self._close())

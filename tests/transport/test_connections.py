@@ -103,6 +103,18 @@ async def test_a_refused_connection(transport, bound_socket):
         await get(transport, endpoint)
 
 
+async def test_a_replica_may_die_at_any_moment_of_connecting(transport):
+    for turns in range(30):
+        # Closing a listener resets the connections that it has not accepted.
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            endpoint = Endpoint(f"http://127.0.0.1:{listener.getsockname()[1]}")
+            asking = asyncio.create_task(get(transport, endpoint))
+            for _ in range(turns):
+                await asyncio.sleep(0)
+        with pytest.raises(ReplicaError):
+            await asking
+
+
 async def test_the_connect_timeout_covers_the_handshake(transport, bound_socket):
     bound_socket.listen()
     endpoint = Endpoint(f"https://127.0.0.1:{bound_socket.getsockname()[1]}", connect_timeout=0.1)
