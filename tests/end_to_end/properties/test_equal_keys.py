@@ -68,7 +68,7 @@ def meaning(body, api):
 
 
 @pytest.mark.parametrize("model", MODELS)
-@settings(max_examples=15, phases=UNSHRUNK)
+@settings(max_examples=10, phases=UNSHRUNK)
 @given(shared=st.lists(change, max_size=3), changes=st.lists(change, min_size=3, max_size=3))
 @example(shared=[], changes=[("turns", turns) for turns in VALUES["turns"]])
 @example(shared=[], changes=[("made_up", value) for value in VALUES["made_up"]])

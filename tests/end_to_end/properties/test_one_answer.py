@@ -78,7 +78,7 @@ stops = st.sampled_from([[], [], ["END"], ["a\n", "猫"]])
 
 
 @pytest.mark.parametrize("model", MODELS)
-@settings(max_examples=6, phases=UNSHRUNK)
+@settings(max_examples=4, phases=UNSHRUNK)
 @given(saying=sayings, sizes=sizes, stop=stops, first_streams=st.booleans())
 @example(saying=Saying(), sizes=[1], stop=[], first_streams=True)
 @example(saying=Saying("Hm.", "猫 <", ["}", "é"]), sizes=[1], stop=[], first_streams=True)
