@@ -54,8 +54,9 @@ class ReplicaProcess:
 
 def _serve(kind, port, teller, snags):
     """It ends with its standard input, so it never outlives its parent."""
-    with getattr(replicas, kind)(port=int(port)) as replica:
-        replica.always(storyteller(teller, bool(snags)))
+    replica = getattr(replicas, kind)(port=int(port))
+    replica.always(storyteller(teller, bool(snags)))  # First: a request may come at once.
+    with replica:
         print("listening", flush=True)
         for _ in sys.stdin:
             print(replica.in_flight, flush=True)
