@@ -52,6 +52,7 @@ class _Decoder(OpenAIDecoder):
         if text:
             events.append(Text(index, string(text)))
         for call in message.get("tool_calls") or ():
+            self._stencil = None  # A part of a call may count without making an event.
             self._calls.setdefault(index, _Calls(index)).read(call, events)
 
 

@@ -8,10 +8,11 @@ from gateway.backends.documents import WRONG_SHAPE, integer, parse, string, wron
 from gateway.backends.engines import ENGINES
 from gateway.backends.failures import openai_failure
 from gateway.backends.screening import drop_or_refuse
+from gateway.backends.stencil import Stencil
 from gateway.core.backend import Job
 from gateway.core.capabilities import Capabilities
 from gateway.core.errors import GatewayError, ReplicaError
-from gateway.core.events import LOWEST_LOGPROB, Event, Extra, Finish, Logprobs, Place, Usage
+from gateway.core.events import LOWEST_LOGPROB, Event, Extra, Finish, Logprobs, Place, Text, Usage
 from gateway.core.http import HttpRequest
 from gateway.core.parameters import Json
 
@@ -73,6 +74,7 @@ class OpenAIDecoder(ABC):
     def __init__(self, job: Job) -> None:
         self.expects_finish = job.stream
         self._stream = job.stream
+        self._stencil = Stencil() if job.stream else None
 
     @abstractmethod
     def read_content(self, index: int, choice: Json, events: list[Event]) -> None: ...
@@ -81,6 +83,14 @@ class OpenAIDecoder(ABC):
         return [_clamped(token) for token in logprobs.get("content") or ()]
 
     def decode(self, document: bytes) -> list[Event]:
+        if self._stencil and (events := self._stencil.read(document)):
+            return events
+        events = self._parse(document)
+        if self._stencil and len(events) == 1 and type(events[0]) is Text:
+            self._stencil.cut(document, events[0], self._parse)
+        return events
+
+    def _parse(self, document: bytes) -> list[Event]:
         events: list[Event] = []
         if document == b"[DONE]" or not document:
             return events

@@ -115,11 +115,18 @@ class Recording:
 def _pack(events: list[Event]) -> list[list[Any]]:
     """One row an event, but one for a run of pieces of the same text."""
     rows: list[list[Any]] = []
+    text_of = None  # The choice whose text the last row holds.
     for event in events:
-        piece: list[Any]
         if type(event) is Text:
-            piece = ["t", event.choice]
-        elif type(event) is Reasoning:
+            if event.choice == text_of:
+                rows[-1][2] += event.text
+            else:
+                text_of = event.choice
+                rows.append(["t", text_of, event.text])
+            continue
+        text_of = None
+        piece: list[Any]
+        if type(event) is Reasoning:
             piece = ["r", event.choice]
         elif type(event) is Arguments:
             piece = ["a", event.choice, event.call]

@@ -66,7 +66,7 @@ class Listener:
     def offer(self, events: list[Event]) -> bool:
         """Take a batch, and return whether more would be welcome now."""
         if self._lag is None:
-            self._backlog = self.write(events)
+            self._backlog = self._sink.write(events) if self.served else self.write(events)
             if self._backlog is None:
                 return True
             self._lag = Recording(self._max_lag)

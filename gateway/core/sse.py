@@ -4,6 +4,7 @@ from gateway.core.errors import ReplicaError
 
 HEARTBEAT = b": keep-alive\n\n"
 _BOM = b"\xef\xbb\xbf"
+_CR = ord("\r")  # Bytes are searched several times faster for a number.
 
 
 def encode_event(data: bytes, name: bytes | None = None) -> bytes:
@@ -26,7 +27,7 @@ def _data_in(line: bytes) -> list[bytes]:
 class EventReader:
     """Turns bytes, cut anywhere, into the data of whole events."""
 
-    __slots__ = ("_after_cr", "_data", "_line", "_max_size", "_size", "_started")
+    __slots__ = ("_after_cr", "_between_events", "_data", "_line", "_max_size", "_size", "_started")
 
     def __init__(self, max_size: int) -> None:
         self._max_size = max_size
@@ -35,10 +36,16 @@ class EventReader:
         self._size = 0
         self._after_cr = False
         self._started = False
+        self._between_events = False
 
     def feed(self, chunk: bytes) -> list[bytes]:
-        if self._after_cr or b"\r" in chunk:
+        if self._after_cr or _CR in chunk:
             chunk = self._unify_line_ends(chunk)
+        if self._between_events:
+            # Nearly every read is one whole event.
+            line, _, rest = chunk.partition(b"\n")
+            if rest == b"\n" and line[:6] == b"data: " and len(line) <= self._max_size:
+                return [line[6:]]
         lines = chunk.split(b"\n")
         rest = lines.pop()
         if lines:
@@ -66,6 +73,7 @@ class EventReader:
             self._line += rest
             if self._size + len(self._line) > self._max_size:
                 raise self._too_large()
+        self._between_events = self._started and not (self._line or self._data)
         return events
 
     @property
