@@ -12,8 +12,8 @@ parser = argparse.ArgumentParser("scripts/bench", description="Measures what the
 parser.add_argument("--part", choices=("comparison", "scale"), help="default: both")
 parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
 parser.add_argument("--only", default="", metavar="TEXT", help="smg, and the rows that hold TEXT")
-parser.add_argument("--rounds", type=int, default=5)
-parser.add_argument("--seconds", type=int, default=4, help="for each measurement")
+parser.add_argument("--rounds", type=int, default=9)
+parser.add_argument("--seconds", type=int, default=2, help="for each measurement")
 parser.add_argument("--write", action="store_true", help="update docs/performance.md and its plot")
 options = parser.parse_args()
 if len(ALL_CORES) < 2:

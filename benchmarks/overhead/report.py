@@ -4,6 +4,7 @@ import platform
 import re
 import statistics
 import subprocess
+import sysconfig
 from pathlib import Path
 
 from benchmarks.overhead import scaling
@@ -78,9 +79,11 @@ def scale(rounds: int, seconds: int) -> str:
 def setting(peers: list[str], rounds: int, seconds: int) -> str:
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     versions = ", ".join(f"{name} {_version(name)}" for name in peers)
+    flags = sysconfig.get_config_var("CONFIG_ARGS") or ""
+    build = "with" if "--enable-optimizations" in flags else "without"
     return (
         f"{cpu[1] if cpu else platform.machine()}, {len(ALL_CORES)} cores; "
-        f"Python {platform.python_version()}; {versions}.\n"
+        f"Python {platform.python_version()}, built {build} PGO; {versions}.\n"
         f"Medians of {rounds} rounds of {seconds} s. Ratios are taken within a round."
     )
 
