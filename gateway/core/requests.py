@@ -40,6 +40,17 @@ class TextRequest:
         return [prompt] if isinstance(prompt, str) or isinstance(prompt[0], int) else prompt
 
     @property
+    def prompt_count(self) -> int:
+        """Embedded prompts count too, and an empty text beside them does not."""
+        if self.kind == "chat":
+            return 1
+        embeds = self.fields.get("prompt_embeds")
+        if not embeds:
+            return len(self.prompts)
+        texts = self.prompts if self.fields.get("prompt") else []
+        return len(texts) + (1 if isinstance(embeds, str) else len(embeds))
+
+    @property
     def tools(self) -> list[Json]:
         return self.fields.get("tools") or []
 

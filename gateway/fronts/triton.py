@@ -81,7 +81,7 @@ def front(model: str, version: str, stream_route: bool, limits: Limits = _USUAL_
             options.setdefault("logprobs", 0)
         request = TextRequest(model, "completion", {"prompt": prompt, **options}, stream_route)
         request.api = "triton"
-        return request, _Encoder(model, version, switches, request.n * len(request.prompts))
+        return request, _Encoder(model, version, switches, request.n * request.prompt_count)
 
     return Front(decode, error_body)
 

@@ -39,7 +39,7 @@ class Generation:
         self._sink = sink
         self._whole = Translation(model, request, adapter)
         self._singles: dict[int, Translation] = {}
-        self._prompts = _count_prompts(request)
+        self._prompts = request.prompt_count
         self._tally = Tally()
         self._held: list[Event] = []
         self.has_written = False
@@ -127,16 +127,6 @@ class Generation:
 
     def _part(self, translation: Translation, choices: list[Choice]) -> Part:
         return Part(translation, choices, self._tally, self._record, self)
-
-
-def _count_prompts(request: TextRequest) -> int:
-    if request.kind == "chat":
-        return 1
-    embeds = request.fields.get("prompt_embeds") or []
-    if not embeds:
-        return len(request.prompts)
-    texts = request.prompts if request.fields.get("prompt") else []
-    return len(texts) + (1 if isinstance(embeds, str) else len(embeds))
 
 
 async def all_or_first_error(works: list[Coroutine[None, None, None]]) -> None:

@@ -138,6 +138,8 @@ def test_brackets_in_a_prompt_are_not_counted(gateway):
         (MESSAGES, {"stop_sequences": ["x" * 1025]}, "stop_length"),
         (COMPLETIONS, {"prompt": ["a"] * 3, "n": 3}, "choices"),
         (COMPLETIONS, {"best_of": 9}, "choices"),
+        (COMPLETIONS, {"prompt": None, "prompt_embeds": "AA==", "n": 9}, "choices"),
+        (COMPLETIONS, {"prompt_embeds": ["AA=="] * 8}, "choices"),
         (GENERATE, {"text_input": ["a"] * 9}, "choices"),
         (GENERATE, {"parameters": {"num_return_sequences": 9}}, "choices"),
         (GENERATE, {"stop_words": STOPS}, "stop_strings"),
