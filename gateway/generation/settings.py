@@ -36,6 +36,8 @@ def _suits(name: str, value: object, request: TextRequest) -> bool:
         return request.max_tokens is None
     if name in _TOOL_OPTIONS:
         return bool(request.tools)
+    if name == "n":  # The other APIs write only as many answers as the client asked for.
+        return request.api in ("chat", "completions")
     if name == "logprobs":  # A switch in chat, and a count in completions.
         return isinstance(value, bool) == (request.kind == "chat")
     return name not in _OTHER_KINDS_FIELDS[request.kind]

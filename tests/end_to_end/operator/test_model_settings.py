@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.answers import ask
 from tests.support.asking import HI, chat, content
 from tests.support.replicas import Vllm
 
@@ -20,7 +21,9 @@ def gateway(module_stage, replica):
         "own_knob": 3,
     }
     settings = {"defaults": defaults, "system_prompt": "Be brief.", "drop_params": ["logit_bias"]}
-    return module_stage.gateway({"models": {"m": {"backends": [replica.url], **settings}}})
+    alone = {"backends": [replica.url]}
+    models = {"m": alone | settings, "twice": alone | {"defaults": {"n": 2}}}
+    return module_stage.gateway({"models": models})
 
 
 def test_defaults_fill_only_what_the_client_left_open(gateway, replica):
@@ -38,6 +41,13 @@ def test_defaults_fill_only_what_the_client_left_open(gateway, replica):
 def test_chat_defaults_stay_out_of_completions(gateway, replica):
     gateway.openai.completions.create(model="m", prompt="hi")
     assert replica.last.json.keys() == {"model", "prompt", "temperature", "max_tokens", "own_knob"}
+
+
+def test_a_default_n_is_for_the_apis_that_can_carry_it(gateway):
+    assert ask(gateway, "chat", "twice").texts == ["Hello world"] * 2
+    assert ask(gateway, "triton", "twice").text == "Hello world"
+    *_, last = gateway.openai.responses.create(model="twice", input="hi", stream=True)
+    assert last.response.output_text == "Hello world"
 
 
 def test_the_system_prompt_is_for_conversations_that_have_none(gateway, replica):
