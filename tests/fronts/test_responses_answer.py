@@ -107,8 +107,9 @@ def test_a_namespaced_call_gets_its_own_name_back():
     ]
 
 
-def test_a_tool_search_returns_as_its_own_kind_of_item():
-    events = [CallStart(0, 0, "c", "tool_search"), Arguments(0, 0, '{"query": "read"}')]
+@pytest.mark.parametrize("arguments", ['{"query": "read"}', '{\r\n  "query": "read"\n}\n'])
+def test_a_tool_search_returns_as_its_own_kind_of_item(arguments):
+    events = [CallStart(0, 0, "c", "tool_search"), Arguments(0, 0, arguments)]
     events.append(Finish(0, "tool_calls"))
     item = {"type": "tool_search_call", "call_id": "c", "execution": "client"}
     item |= {"arguments": {"query": "read"}, "status": "completed"}

@@ -203,7 +203,9 @@ class ResponsesEncoder(BlockEncoder):
         origin = self._toolbox.origin(block.name)
         item: Json = {"type": _CALL_TYPES[origin.type], "call_id": block.call_id}
         if origin.type == SEARCH:
-            arguments = orjson.Fragment(text) if is_object(text) else {}
+            # An event is one line. In valid JSON, line breaks stand only between the values.
+            line = text.replace("\n", " ").replace("\r", " ")
+            arguments = orjson.Fragment(line) if is_object(text) else {}
             return item | {"execution": "client", "arguments": arguments}
         if origin.namespace:
             item["namespace"] = origin.namespace
