@@ -99,7 +99,7 @@ class Model:
         if self.files is None:
             raise Unavailable(f"The model '{self.name}' is disabled: {self.error}", retry_after=5)
         if self._template_to_adopt():
-            await self.load()
+            await self._try_loading()
         self.usable = self.prompter is not None or any(r.capabilities for r in self.pool.replicas)
 
     async def load(self, *, offline: bool = False) -> None:

@@ -5,7 +5,7 @@ import pytest
 from tests.end_to_end.translation.models import EVERY, served_by
 from tests.support.answers import ask
 from tests.support.process import wait_for
-from tests.support.replicas import Fail, Response, TritonVllm, Vllm
+from tests.support.replicas import Fail, LlamaCpp, Response, TritonVllm, Vllm
 
 
 def hiding_its_lack():
@@ -47,6 +47,19 @@ def test_a_chat_route_that_turns_out_to_lack_a_template_is_tried_once(gateway, r
     assert [ask(gateway, "chat", "hiding").text for _ in range(2)] == ["Hello world"] * 2
     paths = [request.path for request in replicas["hiding"].requests]
     assert paths == ["/v1/chat/completions", "/v1/completions", "/v1/completions"]
+
+
+def test_a_replicas_broken_template_leaves_completions_working(stage):
+    replica = LlamaCpp(template="{% if %}")
+    stage.start(replica).stop()
+    model = {"backends": [replica.url], "api": "completions"}
+    gateway = stage.gateway({"models": {"m": model}})
+    replica.start()
+    wait_for(lambda: gateway.http.get("/admin/status").json()["models"]["m"]["error"])
+
+    assert ask(gateway, "completions", "m").text == "Hello world"
+    refused = ask(gateway, "chat", "m")
+    assert (refused.status, "chat_template" in refused.error) == (400, True)
 
 
 def test_an_error_that_quotes_the_request_does_not_close_the_chat_route(gateway, replicas):
