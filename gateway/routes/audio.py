@@ -78,6 +78,7 @@ async def _serve(action: str, call: Call) -> None:
         try:
             await relay(model)
         except POOL_FAILURES as error:
+            own = record.backend, record.dropped
             # Another model would answer without the adapter.
             for name in () if call.streaming or adapter else model.config.fallback:
                 record.fallback, record.unstorable = name, "fallback"
@@ -86,7 +87,8 @@ async def _serve(action: str, call: Call) -> None:
                 except GatewayError:
                     if call.streaming:
                         raise
-                record.fallback = ""
+            record.fallback = ""
+            record.backend, record.dropped = own
             raise error
     except GatewayError:
         refused = not call.streaming

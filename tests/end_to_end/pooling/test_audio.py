@@ -213,6 +213,14 @@ def test_a_fallback_model_is_named_and_counted(gateway, whisper):
     assert scrape(gateway)("fallbacks_total", model="backed") == before + 1
 
 
+def test_a_failed_fallback_leaves_the_own_replicas_error_and_name(gateway, whisper, spare):
+    whisper.script(Fail("out of memory", 500))
+    spare.script(Fail("Invalid audio file", 400))
+    response = send(gateway, form(("model", b"backed"), FILE))
+    assert (response.status_code, len(spare.requests)) == (502, 1)
+    assert response.headers["x-gateway-backend"] == whisper.url
+
+
 def test_the_replicas_refusal_reaches_the_client(gateway, whisper, spare):
     whisper.script(Fail("Invalid audio file", 400))
     with pytest.raises(openai.BadRequestError, match="Invalid audio file"):
