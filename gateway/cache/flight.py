@@ -81,7 +81,7 @@ class Flight:
 
         def copy_headers() -> None:
             record.backend, record.fallback = self._record.backend, self._record.fallback
-            add_dropped(record, self._dropped())
+            record.note_dropped(self._dropped())
 
         live = record.stream and self._record.stream
         missed = self._recording.copy(self._max_lag)
@@ -167,7 +167,8 @@ class Flight:
 
     def _dropped(self) -> list[str]:
         """Without those of the leader's front, which another client may not have sent."""
-        return [name for name in self._record.dropped if name not in self._front_dropped]
+        fronts = set(self._front_dropped)
+        return [name for name in self._record.dropped if name not in fronts]
 
     def _resume(self) -> None:
         self.lookup.stalled = False
@@ -186,11 +187,6 @@ class Flight:
         if self._recording is not None:
             self._recording = None
             self._settle(self, entry)
-
-
-def add_dropped(record: Record, names: list[str]) -> None:
-    if names:
-        record.dropped = tuple(dict.fromkeys((*record.dropped, *names)))
 
 
 def _without_identity(events: list[Event]) -> list[Event]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from gateway.cache.control import USE_CACHE, CacheControl
 from gateway.cache.entry import read_answer, seal, unseal
-from gateway.cache.flight import Flight, Produce, add_dropped
+from gateway.cache.flight import Flight, Produce
 from gateway.cache.keys import Keys
 from gateway.cache.listener import FellBehind
 from gateway.cache.replay import replay
@@ -157,7 +157,7 @@ async def _replay(entry: bytes, record: Record, sink: Sink, waited: bool) -> boo
         return False
     events, dropped = answer
     record.cache = "coalesced" if waited else "hit"
-    add_dropped(record, dropped)
+    record.note_dropped(dropped)
     if record.stream:
         await replay(events, sink)
     else:

@@ -1,5 +1,6 @@
 """What is learned about a request on its way, for its headers, log line, metrics and span."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -39,8 +40,9 @@ class Record:
     usage: Usage | None = None
     cached_tokens: int = 0  # Those of the usage's prompt tokens whose inputs the cache held.
 
-    def note_dropped(self, names: tuple[str, ...]) -> None:
-        self.dropped += tuple(name for name in names if name not in self.dropped)
+    def note_dropped(self, names: Sequence[str]) -> None:
+        if names:
+            self.dropped = tuple(dict.fromkeys((*self.dropped, *names)))
 
     def upstream_headers(self) -> tuple[tuple[str, str], ...]:
         if self.traceparent:
