@@ -11,8 +11,6 @@ from gateway.config.models import ModelConfig
 from gateway.config.schema import Config
 from gateway.observe.observer import TracingUnavailable, check_tracing
 
-_ESSENTIAL_FIELDS = frozenset({"messages", "prompt", "input"})
-
 
 class Loader:
     """Local model files are read too, so that a broken template is an invalid edit.
@@ -38,8 +36,6 @@ class Loader:
             yield ("keys",), str(error)
         files: list[ModelFiles] = []
         for name, model in config.models.items():
-            for field in _ESSENTIAL_FIELDS.intersection(model.drop_params):
-                yield ("models", name, "drop_params"), f"no request can do without {field!r}"
             local = _without_hub_files(model)
             if not (local.tokenizer or local.chat_template):
                 continue

@@ -47,7 +47,7 @@ class Prompter:
             tokenizer_adds_bos=files.adds_bos,
             end_token_ids=() if fields.get("ignore_eos") else files.end_token_ids,
             images=rendered.images,
-            kept_markers=plan.markers if plan.keep_special_tokens else (),
+            kept_markers=plan.markers,
             guided_by="tool_choice" if forced_call else "response_format",
         )
         return ChatPrompt(text, templating, plan)

@@ -23,7 +23,6 @@ from gateway.core.http import HttpRequest, HttpResponse, Receiver
 from gateway.core.record import Record
 from gateway.generation.failover import run_with_failover
 from gateway.generation.model import Model
-from gateway.generation.translation import LARGE
 from gateway.routing.pool import Lease, Replica
 
 T = TypeVar("T")
@@ -34,10 +33,6 @@ _UNKNOWN_MODEL = re.compile(rb"unknown model|model\b.{0,300}(does not exist|not 
 
 class RouteAbsent(Unsupported):
     """Servers have only the routes that suit their model, so this is no fault of the replica."""
-
-
-async def off_loop_if_large(size: int, work: Callable[[], T]) -> T:
-    return work() if size < LARGE else await asyncio.to_thread(work)
 
 
 class ByKind(Generic[T]):

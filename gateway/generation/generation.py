@@ -1,13 +1,13 @@
 """One model's answer to one request: fanned out where need be, and resumed where it breaks."""
 
-import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 
 from gateway.core.errors import ReplicaError, Unavailable
 from gateway.core.events import Backlog, Event, Sink
 from gateway.core.record import Record
 from gateway.core.requests import TextRequest
 from gateway.generation.choice import Choice
+from gateway.generation.concurrency import all_or_first_error
 from gateway.generation.failover import run_with_failover
 from gateway.generation.model import Model
 from gateway.generation.part import Part
@@ -127,12 +127,3 @@ class Generation:
 
     def _part(self, translation: Translation, choices: list[Choice]) -> Part:
         return Part(translation, choices, self._tally, self._record, self)
-
-
-async def all_or_first_error(works: list[Coroutine[None, None, None]]) -> None:
-    try:
-        async with asyncio.TaskGroup() as group:
-            for work in works:
-                group.create_task(work)
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None

@@ -15,8 +15,8 @@ from gateway.core.errors import InvalidRequest, ReplicaError
 from gateway.core.events import Usage
 from gateway.core.pooling import PoolingBackend, PoolingPlan, PoolingRequest, Result, Results
 from gateway.core.record import Record
-from gateway.generation.errand import ByKind, Errand, off_loop_if_large
-from gateway.generation.generation import all_or_first_error
+from gateway.generation.concurrency import all_or_first_error, off_loop_if_large
+from gateway.generation.errand import ByKind, Errand
 from gateway.generation.model import Model
 from gateway.routing.pool import Lease
 

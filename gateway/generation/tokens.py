@@ -17,7 +17,8 @@ from gateway.core.http import HttpRequest
 from gateway.core.parameters import Json
 from gateway.core.record import Record
 from gateway.core.tokens import Tokenized, Tokenizing
-from gateway.generation.errand import ByKind, Errand, RouteAbsent, off_loop_if_large
+from gateway.generation.concurrency import off_loop_if_large
+from gateway.generation.errand import ByKind, Errand, RouteAbsent
 from gateway.generation.model import Model
 from gateway.routing.pool import Lease
 

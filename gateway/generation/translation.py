@@ -10,14 +10,14 @@ from gateway.core.errors import InvalidRequest, Unsupported
 from gateway.core.events import Stage
 from gateway.core.parameters import CONVERSATION, ChatOnly, Json, Prompt
 from gateway.core.requests import TextRequest
+from gateway.generation.concurrency import LARGE
 from gateway.generation.context import fit_context
 from gateway.generation.model import Model
 from gateway.generation.route import Route
 from gateway.generation.stages import Echo, TopLogprobs
 from gateway.routing.pool import Replica
 
-# Bytes of request, and seconds of rendering, past which the work moves off the event loop.
-LARGE = 16_000
+# Seconds of rendering, past which the work moves off the event loop.
 _INLINE_RENDER_TIME = 0.005
 
 _NOT_FOR_A_PROMPT = frozenset({*ChatOnly.__annotations__, "echo", "suffix", "prompt_embeds"})

@@ -1,21 +1,12 @@
 """Token counts: the replicas' where they report them, else the tokenizer's. Never invented."""
 
-import asyncio
-from collections.abc import Callable
-from typing import TypeVar
-
 from gateway.core.errors import InvalidRequest
 from gateway.core.events import Usage
 from gateway.core.parameters import Json
 from gateway.generation.choice import Choice
+from gateway.generation.concurrency import off_loop_if_large
 from gateway.generation.context import count_prompt
-from gateway.generation.translation import LARGE, Translation
-
-T = TypeVar("T")
-
-
-async def off_loop_if_large(size: int, work: Callable[[], T]) -> T:
-    return work() if size < LARGE else await asyncio.to_thread(work)
+from gateway.generation.translation import Translation
 
 
 async def count_generated(translation: Translation, choice: Choice) -> int:

@@ -8,7 +8,7 @@ from functools import partial
 from gateway.core.parameters import KNOWN
 from gateway.core.pooling import Task
 from gateway.fronts import pooling
-from gateway.generation.errand import off_loop_if_large
+from gateway.generation.concurrency import off_loop_if_large
 from gateway.generation.pooling import Pooling
 from gateway.routes.admission import BYTES_A_TOKEN, admit, model_name, settle
 from gateway.routes.call import Call

@@ -36,10 +36,6 @@ class Plan:
         """What the parser must get to see. A special token may be all of one, or part of one."""
         return self._grammar.markers
 
-    @property
-    def keep_special_tokens(self) -> bool:
-        return bool(self._grammar.markers)
-
     def prompt_suffix(self, prompt: str) -> str:
         """Constrained output cannot leave its reasoning or write a header, so the prompt must."""
         reasoning = self._grammar.block or self._grammar.channels

@@ -36,7 +36,7 @@ def test_none_hides_the_tools_and_reads_no_calls():
 
 def test_a_model_with_nothing_to_read_needs_no_parser_and_no_special_tokens():
     plan = plan_for(syntax_of("hermes"), None)
-    assert (plan.parser("", 0), plan.keep_special_tokens) == (None, False)
+    assert (plan.parser("", 0), plan.markers) == (None, ())
 
 
 @pytest.mark.parametrize("name", FORMATS)
