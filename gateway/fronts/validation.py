@@ -1,11 +1,15 @@
 """Checks the shape of a request, and names the field that is wrong."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import TypeAdapter, ValidationError
-from pydantic_core import ErrorDetails, SchemaValidator
+from pydantic import Field, GetCoreSchemaHandler, TypeAdapter, ValidationError
+from pydantic_core import CoreSchema, ErrorDetails, SchemaValidator, core_schema
+from typing_extensions import TypedDict
 
 from gateway.core.errors import InvalidRequest
+
+Name = Annotated[str, Field(min_length=1)]
+Count = Annotated[int, Field(ge=0, lt=2**31)]
 
 
 class Shape:
@@ -25,6 +29,33 @@ class Shape:
             if not [fault for fault in faults if _make_integer(value, fault)]:
                 raise _explain(value, faults) from None
             self.check(value)
+
+
+class Typed(TypedDict):
+    type: str
+
+
+class ByType:
+    """Annotates an object whose `type` picks its shape; `default` stands in for a missing one.
+
+    An object of another type is held to the annotated type: `Typed` leaves it to the translator.
+    """
+
+    def __init__(self, default: str | None = None, /, **shapes: Any) -> None:
+        self._default = default
+        self._shapes = shapes
+
+    def __get_pydantic_core_schema__(self, other: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        # Numbered, because a tag shows in an error's path, where a name could pass for a field.
+        tags = {kind: f"#{number}" for number, kind in enumerate(self._shapes)}
+        choices = {tags[kind]: handler.generate_schema(s) for kind, s in self._shapes.items()}
+        choices["#"] = handler.generate_schema(other)
+
+        def tag(value: object) -> str:
+            kind = (value.get("type") or self._default) if isinstance(value, dict) else None
+            return tags.get(kind, "#") if isinstance(kind, str) else "#"
+
+        return core_schema.tagged_union_schema(choices, tag)
 
 
 def _make_integer(value: Any, fault: ErrorDetails) -> bool:

@@ -10,7 +10,7 @@ from gateway.core.errors import ContextOverflow, GatewayError
 from gateway.core.parameters import Json
 from gateway.core.requests import TextRequest
 from gateway.core.sse import encode_event
-from gateway.fronts.messages.blocks import Block, BlockEncoder, is_object, usage_detail
+from gateway.fronts.blocks import Block, BlockEncoder, is_object, usage_detail
 
 _ERROR_TYPES = {
     401: "authentication_error",

@@ -3,14 +3,14 @@
 from gateway.core.errors import InvalidRequest
 from gateway.core.parameters import Json
 from gateway.core.requests import TextRequest
-from gateway.fronts.messages import shapes
-from gateway.fronts.messages.chat_body import (
+from gateway.fronts.chat_body import (
     ChatBody,
     dump_arguments,
     image_part,
     text_part,
     unsupported,
 )
+from gateway.fronts.messages import shapes
 from gateway.fronts.messages.tools import Toolbox
 
 _HANDLED = shapes.READ | {"cache_control", "diagnostics", "inference_geo", "speed"}

@@ -2,7 +2,7 @@
 
 from gateway.core.errors import InvalidRequest
 from gateway.core.parameters import Json
-from gateway.fronts.messages.chat_body import ChatBody, function_tool, named_choice
+from gateway.fronts.chat_body import ChatBody, function_tool, named_choice
 
 _READ = ("type", "name", "description", "input_schema", "strict", "defer_loading", "cache_control")
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}

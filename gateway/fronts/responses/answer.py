@@ -9,7 +9,7 @@ from gateway.core.errors import ContextOverflow, GatewayError
 from gateway.core.parameters import Json
 from gateway.core.sse import encode_event
 from gateway.fronts import openai
-from gateway.fronts.messages.blocks import Block, BlockEncoder, is_object, usage_detail
+from gateway.fronts.blocks import Block, BlockEncoder, is_object, usage_detail
 from gateway.fronts.responses.tools import SEARCH, Toolbox, custom_input
 
 _INCOMPLETE_REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}

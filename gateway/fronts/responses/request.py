@@ -3,7 +3,7 @@
 from gateway.core.errors import InvalidRequest
 from gateway.core.parameters import Json
 from gateway.core.requests import TextRequest
-from gateway.fronts.messages.chat_body import (
+from gateway.fronts.chat_body import (
     ChatBody,
     dump_arguments,
     image_part,

@@ -5,8 +5,7 @@ from typing import Annotated, Literal, NotRequired, Required
 from typing_extensions import TypedDict
 
 from gateway.core.parameters import Json
-from gateway.fronts.messages.chat_body import ByType, Count, Name, Typed
-from gateway.fronts.validation import Shape
+from gateway.fronts.validation import ByType, Count, Name, Shape, Typed
 
 
 class _Named(TypedDict):

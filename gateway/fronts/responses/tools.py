@@ -7,7 +7,7 @@ from pydantic_core import from_json
 
 from gateway.core.errors import InvalidRequest
 from gateway.core.parameters import Json
-from gateway.fronts.messages.chat_body import ChatBody, function_tool, named_choice, unsupported
+from gateway.fronts.chat_body import ChatBody, function_tool, named_choice, unsupported
 
 SEARCH = "tool_search"
 _CALLABLE = ("function", "custom")

@@ -1,19 +1,11 @@
 """Builds the body that a chat client would have sent, so that equal conversations are equal."""
 
 import json
-from typing import Annotated, Any
-
-from pydantic import Field, GetCoreSchemaHandler
-from pydantic_core import CoreSchema, core_schema
-from typing_extensions import TypedDict
 
 from gateway.core.errors import InvalidRequest
 from gateway.core.parameters import DELIVERY, HINTS, ChatFields, Json, Sampling, is_neutral
 from gateway.core.requests import TextRequest
 from gateway.fronts.validation import Shape
-
-Name = Annotated[str, Field(min_length=1)]
-Count = Annotated[int, Field(ge=0, lt=2**31)]
 
 _CHAT = Shape(ChatFields)
 # Only a chat answer has a place for what these ask for.
@@ -27,33 +19,6 @@ _PASSED = (frozenset(Sampling.__annotations__) - _CHAT_ONLY) | {
     "priority",
     "reasoning_effort",
 }
-
-
-class Typed(TypedDict):
-    type: str
-
-
-class ByType:
-    """Annotates an object whose `type` picks its shape; `default` stands in for a missing one.
-
-    An object of another type is held to the annotated type: `Typed` leaves it to the translator.
-    """
-
-    def __init__(self, default: str | None = None, /, **shapes: Any) -> None:
-        self._default = default
-        self._shapes = shapes
-
-    def __get_pydantic_core_schema__(self, other: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
-        # Numbered, because a tag shows in an error's path, where a name could pass for a field.
-        tags = {kind: f"#{number}" for number, kind in enumerate(self._shapes)}
-        choices = {tags[kind]: handler.generate_schema(s) for kind, s in self._shapes.items()}
-        choices["#"] = handler.generate_schema(other)
-
-        def tag(value: object) -> str:
-            kind = (value.get("type") or self._default) if isinstance(value, dict) else None
-            return tags.get(kind, "#") if isinstance(kind, str) else "#"
-
-        return core_schema.tagged_union_schema(choices, tag)
 
 
 def unsupported(path: str, why: str) -> InvalidRequest:
