@@ -16,7 +16,7 @@ from gateway.fronts import triton
 from gateway.loader import Loader
 from gateway.routes import ROUTES
 from gateway.routes.call import Call
-from gateway.routes.endpoint import Endpoint, Route
+from gateway.routes.route import Route, RouteApp
 from gateway.service import Service
 from gateway.web.connection import REQUEST_TIME
 from gateway.web.wire import WIRE
@@ -44,12 +44,12 @@ def create_app(config: Config | str | os.PathLike[str]) -> "App":
 class App:
     def __init__(self, service: Service) -> None:
         self._service = service
-        endpoints = {
-            path: Endpoint(route, service) for route in (*ROUTES, *_UNKNOWN) for path in route.paths
+        apps = {
+            path: RouteApp(route, service) for route in (*ROUTES, *_UNKNOWN) for path in route.paths
         }
         # A lookup spares the busiest routes the router's patterns.
-        self._by_path = {path: endpoint for path, endpoint in endpoints.items() if "{" not in path}
-        routes = [routing.Route(path, endpoint) for path, endpoint in endpoints.items()]
+        self._by_path = {path: app for path, app in apps.items() if "{" not in path}
+        routes = [routing.Route(path, app) for path, app in apps.items()]
         self._router = routing.Router(routes, redirect_slashes=False, lifespan=self.lifespan)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

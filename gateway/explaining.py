@@ -11,9 +11,9 @@ from gateway.core.record import Record
 from gateway.core.requests import TextRequest
 from gateway.fronts import chat, completions, messages, responses, triton
 from gateway.fronts.limits import check_limits
+from gateway.generation.assignment import Assignment
 from gateway.generation.generation import Generation
 from gateway.generation.part import Part
-from gateway.generation.route import Route
 from gateway.generation.settings import apply_settings
 from gateway.pipeline import cache_key
 from gateway.routing.pool import Replica
@@ -63,17 +63,17 @@ async def explain(runtime: Runtime, caller: Caller, request: TextRequest) -> Jso
     unreached = [replica for replica in replicas if replica.capabilities is None]
     prompt, requests = None, []
     for part in parts:
-        routes = [
-            (replica, route)
+        assignments = [
+            (replica, assignment)
             for replica in replicas
-            if part.accepts(replica) and (route := part.translation.route(replica))
+            if part.accepts(replica) and (assignment := part.translation.assignment(replica))
         ]
-        if not routes and part.refusal and not unreached:
+        if not assignments and part.refusal and not unreached:
             raise part.refusal
-        for replica, route in routes:
-            record.note_dropped(route.dropped)
-            requests.append(_upstream_request(part, replica, route))
-            prompt = route.chat.text if route.chat else prompt
+        for replica, assignment in assignments:
+            record.note_dropped(assignment.dropped)
+            requests.append(_upstream_request(part, replica, assignment))
+            prompt = assignment.chat.text if assignment.chat else prompt
     if not requests and request.kind == "chat" and model.prompter:
         prompt = parts[0].translation.chat_prompt().text
     return {
@@ -86,12 +86,12 @@ async def explain(runtime: Runtime, caller: Caller, request: TextRequest) -> Jso
     }
 
 
-def _upstream_request(part: Part, replica: Replica, route: Route) -> Json:
-    request = route.backend.encode(part.job(route)).request
+def _upstream_request(part: Part, replica: Replica, assignment: Assignment) -> Json:
+    request = assignment.backend.encode(part.job(assignment)).request
     return {
         "replica": replica.name,
-        "api": route.backend.api,
-        "engine": route.backend.capabilities.engine,
+        "api": assignment.backend.api,
+        "engine": assignment.backend.capabilities.engine,
         "method": request.method,
         "url": replica.endpoint.url + request.path,
         "body": orjson.loads(request.body),

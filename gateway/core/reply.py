@@ -18,7 +18,7 @@ from gateway.core.parameters import Json
 
 
 @dataclass(slots=True)
-class Call:
+class ToolCall:
     id: str
     name: str
     pieces: list[str] = field(default_factory=list)
@@ -29,11 +29,11 @@ class Call:
 
 
 @dataclass(slots=True)
-class Choice:
+class WholeChoice:
     index: int
     text_pieces: list[str] = field(default_factory=list)
     reasoning_pieces: list[str] = field(default_factory=list)
-    calls: dict[int, Call] = field(default_factory=dict)
+    calls: dict[int, ToolCall] = field(default_factory=dict)
     logprobs: list[Json] | None = None
     finish: Finish | None = None
 
@@ -48,7 +48,7 @@ class Choice:
 
 @dataclass(slots=True)
 class Reply:
-    choices: list[Choice]
+    choices: list[WholeChoice]
     usage: Usage | None
     extras: list[Extra]
 
@@ -76,7 +76,7 @@ def merge_extra(merged: Json, extra: Extra) -> None:
 
 
 def collect(events: Iterable[Event]) -> Reply:
-    choices: dict[int, Choice] = {}
+    choices: dict[int, WholeChoice] = {}
     usage = None
     extras = []
     for event in events:
@@ -87,13 +87,13 @@ def collect(events: Iterable[Event]) -> Reply:
         else:
             choice = choices.get(event.choice)
             if choice is None:
-                choice = choices[event.choice] = Choice(event.choice)
+                choice = choices[event.choice] = WholeChoice(event.choice)
             _add(choice, event)
     return Reply([choices[index] for index in sorted(choices)], usage, extras)
 
 
 def _add(
-    choice: Choice, event: Text | Reasoning | CallStart | Arguments | Logprobs | Finish
+    choice: WholeChoice, event: Text | Reasoning | CallStart | Arguments | Logprobs | Finish
 ) -> None:
     if isinstance(event, Text):
         choice.text_pieces.append(event.text)
@@ -104,7 +104,7 @@ def _add(
     elif isinstance(event, Arguments):
         choice.calls[event.call].pieces.append(event.text)
     elif isinstance(event, CallStart):
-        choice.calls[event.call] = Call(event.id, event.name)
+        choice.calls[event.call] = ToolCall(event.id, event.name)
     elif choice.logprobs is None:
         choice.logprobs = list(event.tokens)
     else:

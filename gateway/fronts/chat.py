@@ -6,7 +6,7 @@ from typing import Any
 from gateway.core.errors import InvalidRequest, Unsupported
 from gateway.core.events import Arguments, CallStart, Event, Reasoning, Text
 from gateway.core.parameters import ChatFields, Json
-from gateway.core.reply import Choice
+from gateway.core.reply import WholeChoice
 from gateway.core.requests import TextRequest
 from gateway.fronts.base import Encoder, Front
 from gateway.fronts.openai import Delivery, OpenAIEncoder, error_body, split_delivery
@@ -60,7 +60,7 @@ class _Encoder(OpenAIEncoder):
 
     _begun: frozenset[int] = frozenset()
 
-    def whole_choice(self, choice: Choice, message_extra: Json) -> Json:
+    def whole_choice(self, choice: WholeChoice, message_extra: Json) -> Json:
         message: Json = {"role": "assistant", "content": choice.text, **message_extra}
         if choice.reasoning_pieces:
             message["reasoning"] = message["reasoning_content"] = choice.reasoning

@@ -3,7 +3,7 @@
 from gateway.core.errors import InvalidRequest
 from gateway.core.events import Event, Reasoning, Text
 from gateway.core.parameters import CompletionFields, Json
-from gateway.core.reply import Choice
+from gateway.core.reply import WholeChoice
 from gateway.core.requests import TextRequest
 from gateway.fronts.base import Encoder, Front
 from gateway.fronts.openai import Delivery, OpenAIEncoder, error_body, split_delivery
@@ -40,7 +40,7 @@ class _Encoder(OpenAIEncoder):
         super().__init__(request, include_usage)
         self._offsets: dict[int, int] = {}
 
-    def whole_choice(self, choice: Choice, message_extra: Json) -> Json:
+    def whole_choice(self, choice: WholeChoice, message_extra: Json) -> Json:
         if choice.reasoning_pieces:
             return {"text": choice.text, "reasoning_content": choice.reasoning}
         return {"text": choice.text}

@@ -11,7 +11,7 @@ from typing_extensions import TypedDict
 from gateway.core.errors import ContextOverflow, GatewayError
 from gateway.core.events import Event, Extra, Finish, Logprobs, Text, Usage
 from gateway.core.parameters import Json
-from gateway.core.reply import Choice, Reply, merge_extra
+from gateway.core.reply import Reply, WholeChoice, merge_extra
 from gateway.core.requests import TextRequest
 from gateway.core.sse import HEARTBEAT, encode_event
 
@@ -100,7 +100,7 @@ class OpenAIEncoder(ABC):
         self._usage: Usage | None = None
 
     @abstractmethod
-    def whole_choice(self, choice: Choice, message_extra: Json) -> Json: ...
+    def whole_choice(self, choice: WholeChoice, message_extra: Json) -> Json: ...
 
     @abstractmethod
     def chunk_choice(self, index: int, event: Event | None, message_extra: Json) -> Json: ...

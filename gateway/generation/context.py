@@ -11,34 +11,34 @@ from gateway.chat.tokenizer import Tokenizer
 from gateway.core.errors import ContextOverflow, InvalidRequest
 from gateway.core.parameters import Prompt
 from gateway.core.requests import TextRequest
+from gateway.generation.assignment import Assignment
 from gateway.generation.model import Model
-from gateway.generation.route import Route
 
 _BYTES_A_TOKEN = 3  # A cautious guess, for when there is no tokenizer.
 
 
 def fit_context(
-    model: Model, request: TextRequest, route: Route, render: Callable[[], ChatPrompt]
+    model: Model, request: TextRequest, assignment: Assignment, render: Callable[[], ChatPrompt]
 ) -> None:
-    job, backend = route.job, route.backend
+    job, backend = assignment.job, assignment.backend
     context = model.context_length((backend.capabilities,))
     relayed = request.api == backend.api != "triton"
     if request.kind == "completion" and job.fields.get("max_completion_tokens") is not None:
         relayed = False  # Completions routes ignore that name.
     truncates = job.fields.get("truncate_prompt_tokens") is not None
     if truncates and "truncate_prompt_tokens" not in backend.handles:
-        _truncate(model.tokenizer, request, route, context)
-    elif context and model.tokenizer and _may_overflow(request, route, context, relayed):
-        route.prompt_tokens = _longest_prompt(model.tokenizer, request, route, render)
-        if truncates and route.prompt_tokens is not None:
-            route.prompt_tokens = min(route.prompt_tokens, _kept_tokens(request, context))
-    if context and route.prompt_tokens is not None and route.prompt_tokens >= context:
+        _truncate(model.tokenizer, request, assignment, context)
+    elif context and model.tokenizer and _may_overflow(request, assignment, context, relayed):
+        assignment.prompt_tokens = _longest_prompt(model.tokenizer, request, assignment, render)
+        if truncates and assignment.prompt_tokens is not None:
+            assignment.prompt_tokens = min(assignment.prompt_tokens, _kept_tokens(request, context))
+    if context and assignment.prompt_tokens is not None and assignment.prompt_tokens >= context:
         raise ContextOverflow(
             f"This model's maximum context length is {context} tokens, and the prompt has "
-            f"{route.prompt_tokens} tokens, which leaves no room for an answer.",
+            f"{assignment.prompt_tokens} tokens, which leaves no room for an answer.",
             param="messages" if request.kind == "chat" else "prompt",
         )
-    if not relayed and (limit := _limit(model, request, route, context)) is not None:
+    if not relayed and (limit := _limit(model, request, assignment, context)) is not None:
         if job.fields is request.fields:
             job.fields = dict(job.fields)
         job.fields.pop("max_completion_tokens", None)
@@ -53,11 +53,13 @@ def count_prompt(tokenizer: Tokenizer, prompt: Prompt | ChatPrompt) -> int:
     )
 
 
-def _may_overflow(request: TextRequest, route: Route, context: int, relayed: bool) -> bool:
-    if route.chat:
-        text = route.chat.text
+def _may_overflow(
+    request: TextRequest, assignment: Assignment, context: int, relayed: bool
+) -> bool:
+    if assignment.chat:
+        text = assignment.chat.text
         most_tokens = len(text) * (1 if text.isascii() else 4) + 1
-    elif route.backend.kind == request.kind == "chat":
+    elif assignment.backend.kind == request.kind == "chat":
         # The replica has the last word on its own chat route: only gross cases are worth a count.
         most_tokens = request.size // 2
     else:
@@ -65,25 +67,30 @@ def _may_overflow(request: TextRequest, route: Route, context: int, relayed: boo
     if relayed:
         return most_tokens >= context
     if request.max_tokens is None:
-        return route.backend.kind == "completion" or most_tokens >= context
+        return assignment.backend.kind == "completion" or most_tokens >= context
     return most_tokens + request.max_tokens > context
 
 
 def _longest_prompt(
-    tokenizer: Tokenizer, request: TextRequest, route: Route, render: Callable[[], ChatPrompt]
+    tokenizer: Tokenizer,
+    request: TextRequest,
+    assignment: Assignment,
+    render: Callable[[], ChatPrompt],
 ) -> int | None:
     if request.kind == "completion":
         return max((count_prompt(tokenizer, prompt) for prompt in request.prompts), default=None)
     try:
-        return count_prompt(tokenizer, route.chat or render())
+        return count_prompt(tokenizer, assignment.chat or render())
     except InvalidRequest:
         return None  # A chat route may take what our copy of the template does not.
 
 
-def _limit(model: Model, request: TextRequest, route: Route, context: int | None) -> int | None:
+def _limit(
+    model: Model, request: TextRequest, assignment: Assignment, context: int | None
+) -> int | None:
     """Completions routes stop after 16 tokens by default, and some refuse too high a limit."""
-    asked, counted = request.max_tokens, route.prompt_tokens
-    if asked is None and route.backend.kind == "chat":
+    asked, counted = request.max_tokens, assignment.prompt_tokens
+    if asked is None and assignment.backend.kind == "chat":
         return None
     if context is None:
         return model.config.default_max_tokens if asked is None else asked
@@ -91,7 +98,7 @@ def _limit(model: Model, request: TextRequest, route: Route, context: int | None
         return context - counted if asked is None else min(asked, context - counted)
     if asked is not None and asked < context:
         return asked
-    size = len(route.chat.text.encode()) if route.chat else request.size
+    size = len(assignment.chat.text.encode()) if assignment.chat else request.size
     guessed_room = max(context - size // _BYTES_A_TOKEN, context // 8, 1)
     return min(model.config.default_max_tokens if asked is None else asked, guessed_room)
 
@@ -106,22 +113,22 @@ def _kept_tokens(request: TextRequest, context: int | None) -> int:
 
 
 def _truncate(
-    tokenizer: Tokenizer | None, request: TextRequest, route: Route, context: int | None
+    tokenizer: Tokenizer | None, request: TextRequest, assignment: Assignment, context: int | None
 ) -> None:
     """Keep the last tokens, as vLLM does."""
-    job = route.job
-    if tokenizer is None or request.kind == route.backend.kind == "chat":
+    job = assignment.job
+    if tokenizer is None or request.kind == assignment.backend.kind == "chat":
         raise refusal("truncate_prompt_tokens", "it needs a `tokenizer` and a raw prompt")
     kept = _kept_tokens(request, context)
     adds_bos = not (job.templating and job.templating.bos)
     prompts: list[Prompt] = []
-    route.prompt_tokens = 0
-    for prompt in [route.chat.text] if route.chat else request.prompts:
+    assignment.prompt_tokens = 0
+    for prompt in [assignment.chat.text] if assignment.chat else request.prompts:
         ids = tokenizer.encode(prompt, adds_bos) if isinstance(prompt, str) else prompt
-        route.prompt_tokens = max(route.prompt_tokens, min(len(ids), kept))
+        assignment.prompt_tokens = max(assignment.prompt_tokens, min(len(ids), kept))
         if len(ids) <= kept:
             prompts.append(prompt)
-        elif "token_ids" in route.backend.handles:
+        elif "token_ids" in assignment.backend.handles:
             prompts.append(ids[-kept:])
         else:
             # The replica tokenises the text again, and may add a BOS to it.

@@ -12,7 +12,7 @@ from gateway.generation.failover import run_with_failover
 from gateway.generation.model import Model
 from gateway.generation.part import Part
 from gateway.generation.translation import Translation
-from gateway.generation.usage import Tally
+from gateway.generation.usage import UsageTally
 
 
 class Generation:
@@ -40,7 +40,7 @@ class Generation:
         self._whole = Translation(model, request, adapter)
         self._singles: dict[int, Translation] = {}
         self._prompts = request.prompt_count
-        self._tally = Tally()
+        self._tally = UsageTally()
         self._held: list[Event] = []
         self.has_written = False
 

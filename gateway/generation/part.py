@@ -9,11 +9,11 @@ from gateway.core.errors import DamagedStream, InvalidRequest, NoChatTemplate, R
 from gateway.core.events import Backlog, ChoiceEvent, Event, Extra, Finish, Logprobs, Sink, Usage
 from gateway.core.parameters import is_neutral
 from gateway.core.record import Record
+from gateway.generation.assignment import Assignment
 from gateway.generation.attempt import Attempt, Overdue
 from gateway.generation.choice import Choice
-from gateway.generation.route import Route
 from gateway.generation.translation import Translation
-from gateway.generation.usage import Tally, count_generated
+from gateway.generation.usage import UsageTally, count_generated
 from gateway.routing.affinity import affinity_key
 from gateway.routing.pool import Lease, Replica
 
@@ -30,13 +30,13 @@ class Part:
     """Until its first content goes to the sink it can start afresh; after that, only resume."""
 
     __slots__ = (
+        "_assignment",
         "_attempt",
         "_committed",
         "_held",
         "_n",
         "_record",
         "_reported",
-        "_route",
         "_sink",
         "_tally",
         "choices",
@@ -48,7 +48,7 @@ class Part:
         self,
         translation: Translation,
         choices: list[Choice],
-        tally: Tally,
+        tally: UsageTally,
         record: Record,
         sink: Sink,
     ) -> None:
@@ -62,26 +62,26 @@ class Part:
         self._committed = choices[0].seen
         self._held: list[Event] = []
         self._reported: Usage | None = None
-        self._route: Route | None = None
+        self._assignment: Assignment | None = None
 
     @property
     def refusal(self) -> InvalidRequest | None:
         return self.translation.refusal
 
     def accepts(self, replica: Replica) -> bool:
-        route = self.translation.route(replica)
-        if route is None:
+        assignment = self.translation.assignment(replica)
+        if assignment is None:
             return False
         if self._committed and len(self.choices) == 1:
-            return _can_resume(route)
-        return self._n == 1 or len(self.choices) == 1 or "n" in route.backend.handles
+            return _can_resume(assignment)
+        return self._n == 1 or len(self.choices) == 1 or "n" in assignment.backend.handles
 
     def affinity(self) -> bytes:
         return affinity_key(self.translation.request)
 
-    def job(self, route: Route) -> Job:
-        """The route's job, cut down to this part's choices and to what is left to generate."""
-        choice, job = self.choices[0], route.job
+    def job(self, assignment: Assignment) -> Job:
+        """The assignment's job, cut down to this part's choices and to what is left to generate."""
+        choice, job = self.choices[0], assignment.job
         if len(self.choices) > 1 or (self._n == 1 and not self._committed):
             return job
         fields = {name: value for name, value in job.fields.items() if name != "n"}
@@ -90,7 +90,7 @@ class Part:
         if self._committed:
             prompt = fields["prompt"]
             fields["prompt"] = (prompt if isinstance(prompt, str) else prompt[0]) + choice.text
-            if fields.get("max_tokens") is None and (default := _engine(route).default_limit):
+            if fields.get("max_tokens") is None and (default := _engine(assignment).default_limit):
                 fields["max_tokens"] = default
             for limit in ("max_tokens", "min_tokens"):
                 if fields.get(limit):
@@ -98,17 +98,17 @@ class Part:
         return replace(job, fields=fields, continuous_usage=False)
 
     async def run(self, lease: Lease) -> None:
-        route = self.translation.route(lease.replica)
-        assert route
-        job = self.job(route)
+        assignment = self.translation.assignment(lease.replica)
+        assert assignment
+        job = self.job(assignment)
         self._record.resumes += self._committed
         try:
-            await self._attempt_with(route, job, lease)
+            await self._attempt_with(assignment, job, lease)
         except DamagedStream:
-            await self._attempt_with(route, replace(job, never_stream=True), lease)
+            await self._attempt_with(assignment, replace(job, never_stream=True), lease)
         except NoChatTemplate:
             known = lease.replica.capabilities
-            proven = route.backend.kind == "chat" and not mentions_missing_template(job.fields)
+            proven = assignment.backend.kind == "chat" and not mentions_missing_template(job.fields)
             if not (proven and known and self.translation.model.rule_out_chat(known)):
                 raise
             await self.translation.prepare()
@@ -122,7 +122,7 @@ class Part:
         return len(self.choices) == 1 and await self.prepare_to_resume(error)
 
     async def prepare_to_resume(self, error: ReplicaError) -> bool:
-        if isinstance(error, Overdue) or not (self._route and _can_resume(self._route)):
+        if isinstance(error, Overdue) or not (self._assignment and _can_resume(self._assignment)):
             return False
         if any(choice.pieces for choice in self.choices):
             del self.tried[:-1]
@@ -146,21 +146,21 @@ class Part:
     def committed(self) -> bool:
         return self._committed
 
-    async def _attempt_with(self, route: Route, job: Job, lease: Lease) -> None:
-        self._route, self._reported = route, None
-        if route.dropped:
-            self._record.note_dropped(route.dropped)
+    async def _attempt_with(self, assignment: Assignment, job: Job, lease: Lease) -> None:
+        self._assignment, self._reported = assignment, None
+        if assignment.dropped:
+            self._record.note_dropped(assignment.dropped)
         if not self._committed:
             self._held.clear()
             for choice in self.choices:
-                choice.start(self.translation.stages(route, choice.index))
+                choice.start(self.translation.stages(assignment, choice.index))
         elif job.fields.get("max_tokens") == 0:
             # The failed replica had reached the limit, and only its finish was lost.
             return await self._conclude(job)
-        upstream = route.backend.encode(job)
+        upstream = assignment.backend.encode(job)
         upstream.request.headers = self._record.upstream_headers()
         decoder = upstream.decoder
-        self._attempt = Attempt(self.translation.model, lease, route.backend, self._take)
+        self._attempt = Attempt(self.translation.model, lease, assignment.backend, self._take)
         try:
             await self._attempt.run(upstream)
         except ReplicaError:
@@ -179,7 +179,7 @@ class Part:
         for event in events:
             if isinstance(event, Usage):
                 self._reported = event
-                if self._route and self._route.job.continuous_usage and self._is_alone():
+                if self._assignment and self._assignment.job.continuous_usage and self._is_alone():
                     passed.append(event)
             elif type(event) is Extra and event.place in ("envelope", "top"):
                 passed.append(event)
@@ -255,17 +255,17 @@ def _is_preamble(event: Event) -> bool:
     return isinstance(event, Usage | Logprobs)
 
 
-def _engine(route: Route) -> Engine:
-    return ENGINES.get(route.backend.capabilities.engine, ENGINES["generic"])
+def _engine(assignment: Assignment) -> Engine:
+    return ENGINES.get(assignment.backend.capabilities.engine, ENGINES["generic"])
 
 
-def _can_resume(route: Route) -> bool:
-    fields = route.job.fields
+def _can_resume(assignment: Assignment) -> bool:
+    fields = assignment.job.fields
     prompt = fields.get("prompt")
     is_text = isinstance(prompt, str) or (isinstance(prompt, list) and isinstance(prompt[0], str))
     return (
-        route.backend.kind == "completion"
-        and _engine(route).raw
+        assignment.backend.kind == "completion"
+        and _engine(assignment).raw
         and is_text
         and all(is_neutral(name, fields.get(name)) for name in _UNSOUND_TO_RESUME)
     )

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
-from gateway.backends.pooling import Encoder, pooling_backend
+from gateway.backends.pooling import EncoderFiles, pooling_backend
 from gateway.cache import CacheControl
 from gateway.cache.model import InputKey
 from gateway.cache.results import pack, result_keys, unpack
@@ -33,7 +33,7 @@ class Pooling:
         self.model, self.adapter, self.request, self.record = model, adapter, request, record
         self.size = size + _BYTES_AN_INPUT * len(request.inputs)
         files, tokenizer = model.files, model.tokenizer
-        encoder = Encoder(
+        encoder = EncoderFiles(
             tokenizer.encode_inputs if tokenizer else None,
             files.config if files else {},
             files.pooling if files else {},

@@ -10,10 +10,10 @@ from gateway.core.errors import InvalidRequest, Unsupported
 from gateway.core.events import Stage
 from gateway.core.parameters import CONVERSATION, ChatOnly, Json, Prompt
 from gateway.core.requests import TextRequest
+from gateway.generation.assignment import Assignment
 from gateway.generation.concurrency import LARGE
 from gateway.generation.context import fit_context
 from gateway.generation.model import Model
-from gateway.generation.route import Route
 from gateway.generation.stages import Echo, TopLogprobs
 from gateway.routing.pool import Replica
 
@@ -26,7 +26,7 @@ _NOT_FOR_CHAT = frozenset({"suffix", "prompt_embeds", "best_of", "prompt_logprob
 
 
 class Translation:
-    __slots__ = ("_chat", "_deadline", "_routes", "adapter", "model", "refusal", "request")
+    __slots__ = ("_assignments", "_chat", "_deadline", "adapter", "model", "refusal", "request")
 
     def __init__(self, model: Model, request: TextRequest, adapter: str | None) -> None:
         self.model = model
@@ -36,12 +36,12 @@ class Translation:
         if named and named in model.adapters():
             self.adapter = named
         self.refusal: InvalidRequest | None = None
-        self._routes: dict[Backend, Route | None] = {}
+        self._assignments: dict[Backend, Assignment | None] = {}
         self._chat: ChatPrompt | None = None
         self._deadline: float | None = None
 
     async def prepare(self) -> None:
-        """Do the rendering and counting now, so that `route` is quick while balancing."""
+        """Do the rendering and counting now, so that `assignment` is quick while balancing."""
         backends = self.backends()
         if self.request.size < LARGE:
             self._deadline = _INLINE_RENDER_TIME
@@ -56,30 +56,30 @@ class Translation:
     def backends(self) -> set[Backend]:
         return {b for replica in self.model.pool.replicas if (b := self._backend_of(replica))}
 
-    def route(self, replica: Replica) -> Route | None:
+    def assignment(self, replica: Replica) -> Assignment | None:
         backend = self._backend_of(replica)
         if backend is None:
             return None
-        if backend not in self._routes:
+        if backend not in self._assignments:
             self._prepare({backend})
-        return self._routes[backend]
+        return self._assignments[backend]
 
-    def stages(self, route: Route, choice: int) -> list[Stage]:
+    def stages(self, assignment: Assignment, choice: int) -> list[Stage]:
         """What one choice's events pass through on their way to the client."""
         stages: list[Stage] = []
         fields = self.request.fields
-        if route.backend.kind == "completion" and not route.job.fields.get("echo"):
-            stops, end_tokens = self.request.stop, self._end_tokens() if route.chat else ()
+        if assignment.backend.kind == "completion" and not assignment.job.fields.get("echo"):
+            stops, end_tokens = self.request.stop, self._end_tokens() if assignment.chat else ()
             if stops or end_tokens:
                 include = bool(fields.get("include_stop_str_in_output"))
                 stages.append(StopMatcher(stops, end_tokens, include))
-        if route.chat:
+        if assignment.chat:
             if fields.get("logprobs"):
                 stages.append(TopLogprobs(fields.get("top_logprobs") or 0))
-            if parser := route.chat.plan.parser(route.chat.text, choice):
+            if parser := assignment.chat.plan.parser(assignment.chat.text, choice):
                 stages.append(parser)
-        if route.echo:
-            stages.append(Echo(choice, route.echo))
+        if assignment.echo:
+            stages.append(Echo(choice, assignment.echo))
         return stages
 
     def chat_prompt(self) -> ChatPrompt:
@@ -105,46 +105,46 @@ class Translation:
         return backend
 
     def _prepare(self, backends: set[Backend]) -> None:
-        for backend in backends - self._routes.keys():
+        for backend in backends - self._assignments.keys():
             try:
-                self._routes[backend] = self._translate(backend)
+                self._assignments[backend] = self._translate(backend)
             except InvalidRequest as error:
-                self._routes[backend], self.refusal = None, error
+                self._assignments[backend], self.refusal = None, error
 
-    def _translate(self, backend: Backend) -> Route:
+    def _translate(self, backend: Backend) -> Assignment:
         request = self.request
         job = Job(request.fields, request.api, request.stream, self.adapter)
         job.continuous_usage = request.continuous_usage
-        route = Route(backend, job)
+        assignment = Assignment(backend, job)
         if request.api == "triton" and "lora_name" in job.fields:
-            self._screen_adapter(route)
+            self._screen_adapter(assignment)
         if request.kind == "completion":
-            self._screen_prompts(route)
+            self._screen_prompts(assignment)
         elif backend.kind == "completion":
-            self._chat_as_prompt(route)
+            self._chat_as_prompt(assignment)
         elif request.api != backend.api:
             # Claude Code and Codex give instructions in mid-conversation.
             job.fields = job.fields | {"messages": for_unseen_template(request.messages)}
-        fit_context(self.model, request, route, self.chat_prompt)
+        fit_context(self.model, request, assignment, self.chat_prompt)
         if request.kind == "completion" and backend.kind == "chat":
-            self._prompt_as_chat(route)
+            self._prompt_as_chat(assignment)
         if "n" in job.fields and "n" not in backend.handles:
             job.fields = _without(job.fields, "n")
-        route.dropped += backend.screen(job)
-        return route
+        assignment.dropped += backend.screen(job)
+        return assignment
 
-    def _chat_as_prompt(self, route: Route) -> None:
-        given, job = self.request.fields, route.job
+    def _chat_as_prompt(self, assignment: Assignment) -> None:
+        given, job = self.request.fields, assignment.job
         if not _NOT_FOR_A_PROMPT.isdisjoint(given):
             unhonoured = (name for name in given if name in _NOT_FOR_A_PROMPT)
-            route.dropped = drop_or_refuse(given, unhonoured, "a server without a chat route")
-        route.chat = chat = self.chat_prompt()
+            assignment.dropped = drop_or_refuse(given, unhonoured, "a server without a chat route")
+        assignment.chat = chat = self.chat_prompt()
         job.templating = chat.templating
         job.fields = fields = {n: value for n, value in given.items() if n not in _CONSUMED}
         fields["prompt"] = chat.text
         if stops := [*self.request.stop, *self._end_tokens()]:
             fields["stop"] = stops
-        if job.api == "messages" and self.request.stop and route.backend.api == "triton":
+        if job.api == "messages" and self.request.stop and assignment.backend.api == "triton":
             # That API names the stop sequence, and Triton tells it only by leaving it in the text.
             fields["include_stop_str_in_output"] = True
         if given.get("logprobs"):
@@ -154,18 +154,18 @@ class Translation:
             named = {"name": "tool_call", "schema": schema}
             fields["response_format"] = {"type": "json_schema", "json_schema": named}
 
-    def _screen_adapter(self, route: Route) -> None:
+    def _screen_adapter(self, assignment: Assignment) -> None:
         """OpenAI servers list their adapters as models. Triton lists none, and takes the name."""
-        name = route.job.fields["lora_name"]
+        name = assignment.job.fields["lora_name"]
         if name == self.adapter:
-            route.job.fields = _without(route.job.fields, "lora_name")
-        elif "lora_name" not in route.backend.handles:
+            assignment.job.fields = _without(assignment.job.fields, "lora_name")
+        elif "lora_name" not in assignment.backend.handles:
             raise Unsupported(
                 f"The model '{self.model.name}' has no LoRA adapter '{name}'.", param="lora_name"
             )
 
-    def _screen_prompts(self, route: Route) -> None:
-        request, job, backend = self.request, route.job, route.backend
+    def _screen_prompts(self, assignment: Assignment) -> None:
+        request, job, backend = self.request, assignment.job, assignment.backend
         prompts = request.prompts
         if len(prompts) > 1 and "prompts" not in backend.handles:
             raise Unsupported("This replica takes one prompt at a time.", param="prompt")
@@ -180,20 +180,20 @@ class Translation:
         if job.fields.get("echo") and "echo" not in backend.handles:
             if job.fields.get("logprobs") is not None:
                 raise refusal("echo", "the replica gives no log-probabilities for a prompt")
-            route.echo = self._as_text(prompts[0]) if prompts else ""
+            assignment.echo = self._as_text(prompts[0]) if prompts else ""
             job.fields = _without(job.fields, "echo")
 
-    def _prompt_as_chat(self, route: Route) -> None:
-        given = route.job.fields
+    def _prompt_as_chat(self, assignment: Assignment) -> None:
+        given = assignment.job.fields
         unhonoured = (name for name in given if name in _NOT_FOR_CHAT)
-        route.dropped += drop_or_refuse(given, unhonoured, "a server with only a chat route")
+        assignment.dropped += drop_or_refuse(given, unhonoured, "a server with only a chat route")
         prompt = given["prompt"]
         if not isinstance(prompt, str):
             raise Unsupported("This model takes one 'prompt', as text.", param="prompt")
         fields = _without(given, "prompt", "logprobs", "echo", *_NOT_FOR_CHAT)
         if given.get("logprobs") is not None:
             fields |= {"logprobs": True, "top_logprobs": given["logprobs"]}
-        route.job.fields = {"messages": [{"role": "user", "content": prompt}], **fields}
+        assignment.job.fields = {"messages": [{"role": "user", "content": prompt}], **fields}
 
     def _as_text(self, prompt: Prompt) -> str:
         if isinstance(prompt, str):

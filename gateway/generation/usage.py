@@ -20,7 +20,7 @@ async def count_generated(translation: Translation, choice: Choice) -> int:
     )
 
 
-class Tally:
+class UsageTally:
     """Adds up a generation's parts. A prompt counts once, however many choices it has."""
 
     __slots__ = ("complete", "completion", "details", "prompts")

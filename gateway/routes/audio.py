@@ -16,7 +16,7 @@ from gateway.pipeline import POOL_FAILURES
 from gateway.routes.admission import BYTES_A_TOKEN, admit, model_name, settle
 from gateway.routes.answers import STREAM_HEADERS
 from gateway.routes.call import Call
-from gateway.routes.endpoint import Route, with_and_without_v1
+from gateway.routes.route import Route, with_and_without_v1
 from gateway.web.wire import Headers
 
 

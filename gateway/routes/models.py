@@ -7,7 +7,7 @@ from gateway.core.parameters import Json
 from gateway.fronts import triton
 from gateway.generation.model import Model
 from gateway.routes.call import Call
-from gateway.routes.endpoint import GET, Route, with_and_without_v1
+from gateway.routes.route import GET, Route, with_and_without_v1
 
 
 async def _list(call: Call) -> None:

@@ -6,7 +6,7 @@ from gateway.core.errors import InvalidRequest, ModelNotFound
 from gateway.explaining import decode_any, explain
 from gateway.observe.page import admin_page
 from gateway.routes.call import Call
-from gateway.routes.endpoint import GET, POST, Route
+from gateway.routes.route import GET, POST, Route
 
 
 async def _live(call: Call) -> None:

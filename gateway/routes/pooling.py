@@ -12,7 +12,7 @@ from gateway.generation.concurrency import off_loop_if_large
 from gateway.generation.pooling import Pooling
 from gateway.routes.admission import BYTES_A_TOKEN, admit, model_name, settle
 from gateway.routes.call import Call
-from gateway.routes.endpoint import Route, with_and_without_v1
+from gateway.routes.route import Route, with_and_without_v1
 
 _FOR_GENERATING = KNOWN - {
     "truncate_prompt_tokens",

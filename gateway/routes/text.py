@@ -9,7 +9,7 @@ from gateway.fronts.base import Front
 from gateway.routes.admission import BYTES_A_TOKEN
 from gateway.routes.answers import StreamedAnswer, WholeAnswer
 from gateway.routes.call import Call
-from gateway.routes.endpoint import Route, with_and_without_v1
+from gateway.routes.route import Route, with_and_without_v1
 
 
 async def _generate(front: Front, call: Call) -> None:

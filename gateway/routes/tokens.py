@@ -9,7 +9,7 @@ from gateway.generation.settings import apply_settings
 from gateway.generation.tokens import Tokens
 from gateway.routes.admission import admit, model_name
 from gateway.routes.call import Call
-from gateway.routes.endpoint import Route, with_and_without_v1
+from gateway.routes.route import Route, with_and_without_v1
 
 
 async def _tokenize_request(call: Call, request: TextRequest) -> tuple[Tokenized, int | None]:

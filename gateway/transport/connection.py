@@ -1,4 +1,4 @@
-"""One socket to a replica, carrying one call at a time."""
+"""One socket to a replica, carrying one exchange at a time."""
 
 import asyncio
 from collections.abc import Callable
@@ -6,12 +6,12 @@ from typing import cast
 
 from gateway.core.events import Backlog
 from gateway.transport import failures
-from gateway.transport.exchange import Call
-from gateway.transport.pool import Pool
+from gateway.transport.exchange import ReplicaExchange
+from gateway.transport.pool import ConnectionPool
 from gateway.transport.response import ResponseReader
 from gateway.transport.target import Target
 
-Redial = Callable[[Target, bytes, Call], None]
+Redial = Callable[[Target, bytes, ReplicaExchange], None]
 
 # Bytes delivered in one turn of the loop. It would read megabytes from a fast replica in one go,
 # and their tokens would hold up every other stream.
@@ -22,22 +22,22 @@ class Connection(asyncio.Protocol):
     _socket: asyncio.Transport
 
     def __init__(
-        self, target: Target, pool: "Pool[Connection]", max_headers: int, redial: Redial
+        self, target: Target, pool: "ConnectionPool[Connection]", max_headers: int, redial: Redial
     ) -> None:
         self._target = target
         self._pool = pool
         self._redial = redial
         self._reader = ResponseReader(max_headers)
-        self._call: Call | None = None
+        self._exchange: ReplicaExchange | None = None
         self._reused = False
         # The request, for as long as the connection may turn out to have been stale.
         self._unanswered: bytes | None = None
         self._backlog: Backlog = None
         self._unread = b""  # What waits for a later turn. Reading is paused meanwhile.
 
-    def start(self, message: bytes, call: Call) -> None:
-        self._call = call
-        call.hang_up = self.close
+    def start(self, message: bytes, exchange: ReplicaExchange) -> None:
+        self._exchange = exchange
+        exchange.hang_up = self.close
         self._unanswered = message if self._reused else None
         if self._socket.is_closing():
             self.connection_lost(None)
@@ -45,7 +45,7 @@ class Connection(asyncio.Protocol):
             self._socket.write(message)
 
     def close(self) -> None:
-        self._call = self._unanswered = self._backlog = None
+        self._exchange = self._unanswered = self._backlog = None
         self._unread = b""
         # Unlike `close`, this waits neither for unsent bytes nor for a TLS farewell.
         self._socket.abort()
@@ -54,8 +54,8 @@ class Connection(asyncio.Protocol):
         self._socket = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
-        call = self._call
-        if call is None:
+        exchange = self._exchange
+        if exchange is None:
             self.close()
             return
         if len(data) > _TURN or self._unread:
@@ -67,29 +67,29 @@ class Connection(asyncio.Protocol):
         complete, error = reader.complete, reader.error
         if complete:
             # First, so that a receiver that aborts on seeing the end costs no connection.
-            self._release(call)
-        backlog = call.deliver(head, body)
+            self._release(exchange)
+        backlog = exchange.deliver(head, body)
         if complete or error is not None:
-            call.abort(error)
-        elif (backlog is not None or self._unread) and self._call is call:
+            exchange.abort(error)
+        elif (backlog is not None or self._unread) and self._exchange is exchange:
             self._pause(backlog or _next_turn())
 
     def connection_lost(self, error: Exception | None) -> None:
         while self._unread:
             self.data_received(b"")
-        call, unanswered = self._call, self._unanswered
-        self._call = self._unanswered = self._backlog = None
-        if call is None:
+        exchange, unanswered = self._exchange, self._unanswered
+        self._exchange = self._unanswered = self._backlog = None
+        if exchange is None:
             self._pool.discard(self._target.endpoint, self)
         elif unanswered is not None:
-            self._redial(self._target, unanswered, call)
+            self._redial(self._target, unanswered, exchange)
         elif self._reader.ends_at_close and error is None:
-            call.finish()
+            exchange.finish()
         else:
-            call.finish(failures.closed_early(self._reader.has_head))
+            exchange.finish(failures.closed_early(self._reader.has_head))
 
-    def _release(self, call: Call) -> None:
-        self._call = call.hang_up = None
+    def _release(self, exchange: ReplicaExchange) -> None:
+        self._exchange = exchange.hang_up = None
         # A replica that answers before it has read the request may never read the rest.
         if not self._reader.reusable or self._unread or self._socket.get_write_buffer_size():
             self.close()

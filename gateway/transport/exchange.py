@@ -9,14 +9,14 @@ from gateway.core.http import Receiver
 from gateway.transport.response import Head
 
 
-class Call:
-    """An `Exchange`. It is under way for as long as it has a receiver."""
+class ReplicaExchange:
+    """Implements `Exchange`. It is under way for as long as it has a receiver."""
 
     __slots__ = ("_error", "_waiter", "hang_up", "receiver")
 
     def __init__(self, receiver: Receiver) -> None:
         self.receiver: Receiver | None = receiver
-        # Stops whatever works on the call at the moment: a connection, or the task opening one.
+        # Stops whatever works on the exchange at the moment: a connection, or the task opening one.
         self.hang_up: Callable[[], object] | None = None
         self._error: BaseException | None = None
         self._waiter: asyncio.Future[None] | None = None
@@ -54,6 +54,6 @@ class Call:
             self._waiter.set_result(None)
 
     def finish(self, error: BaseException | None = None) -> None:
-        """End the call from the transport's side, which sees to the connection itself."""
+        """End the exchange from the transport's side, which sees to the connection itself."""
         self.hang_up = None
         self.abort(error)

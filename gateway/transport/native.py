@@ -6,8 +6,8 @@ from gateway.core.errors import GatewayError
 from gateway.core.http import Endpoint, Exchange, HttpRequest, Receiver
 from gateway.transport import failures
 from gateway.transport.connection import Connection
-from gateway.transport.exchange import Call
-from gateway.transport.pool import Pool
+from gateway.transport.exchange import ReplicaExchange
+from gateway.transport.pool import ConnectionPool
 from gateway.transport.target import Target
 from gateway.transport.tls import Trust
 
@@ -16,31 +16,31 @@ class NativeTransport:
     def __init__(self, trust: Trust, max_headers: int) -> None:
         self._trust = trust
         self._max_headers = max_headers
-        self._pool: Pool[Connection] = Pool()
+        self._pool: ConnectionPool[Connection] = ConnectionPool()
 
     def send(self, endpoint: Endpoint, request: HttpRequest, receiver: Receiver) -> Exchange:
-        call = Call(receiver)
+        exchange = ReplicaExchange(receiver)
         try:
             target = self._pool.target(endpoint)
             message = target.encode(request)
         except GatewayError as error:
-            call.finish(error)
-            return call
+            exchange.finish(error)
+            return exchange
         connection = self._pool.take(endpoint)
         if connection is None:
-            self._dial(target, message, call)
+            self._dial(target, message, exchange)
         else:
-            connection.start(message, call)
-        return call
+            connection.start(message, exchange)
+        return exchange
 
     async def close(self) -> None:
         self._pool.close()
         await asyncio.sleep(0)  # The loop closes sockets on its next turn.
 
-    def _dial(self, target: Target, message: bytes, call: Call) -> None:
-        call.hang_up = asyncio.create_task(self._connect(target, message, call)).cancel
+    def _dial(self, target: Target, message: bytes, exchange: ReplicaExchange) -> None:
+        exchange.hang_up = asyncio.create_task(self._connect(target, message, exchange)).cancel
 
-    async def _connect(self, target: Target, message: bytes, call: Call) -> None:
+    async def _connect(self, target: Target, message: bytes, exchange: ReplicaExchange) -> None:
         endpoint = target.endpoint
         try:
             context = self._trust.context if target.tls else None
@@ -53,8 +53,8 @@ class NativeTransport:
                     server_hostname=target.host if context else None,
                 )
         except GatewayError as error:
-            call.finish(error)
+            exchange.finish(error)
         except Exception as error:
-            call.finish(failures.unreachable(error, endpoint.connect_timeout))
+            exchange.finish(failures.unreachable(error, endpoint.connect_timeout))
         else:
-            connection.start(message, call)
+            connection.start(message, exchange)

@@ -19,7 +19,7 @@ class Closable(Protocol):
 C = TypeVar("C", bound=Closable)
 
 
-class Pool(Generic[C]):
+class ConnectionPool(Generic[C]):
     """One timer serves all of it, and stops when there is nothing left to forget."""
 
     def __init__(self) -> None:

@@ -13,8 +13,8 @@ import httpx
 from gateway.core.errors import GatewayError, ReplicaUnreachable
 from gateway.core.http import Endpoint, Exchange, HttpRequest, Receiver
 from gateway.transport import failures
-from gateway.transport.exchange import Call
-from gateway.transport.pool import Pool
+from gateway.transport.exchange import ReplicaExchange
+from gateway.transport.pool import ConnectionPool
 from gateway.transport.response import add_header, is_compressed
 from gateway.transport.target import Target, bracketed
 from gateway.transport.tls import Trust
@@ -100,39 +100,43 @@ class StockTransport:
     def __init__(self, trust: Trust, max_headers: int) -> None:
         self._trust = trust
         self._max_headers = max_headers
-        self._pool: Pool[_Line] = Pool()
-        self._calls = _Tasks()
+        self._pool: ConnectionPool[_Line] = ConnectionPool()
+        self._exchanges = _Tasks()
         self._closing = _Tasks()
         # Given no context, httpx would read its certificates even for plain HTTP.
         self._no_trust = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
     def send(self, endpoint: Endpoint, request: HttpRequest, receiver: Receiver) -> Exchange:
-        call = Call(receiver)
-        call.hang_up = self._calls.start(self._run(endpoint, request, call)).cancel
-        return call
+        exchange = ReplicaExchange(receiver)
+        exchange.hang_up = self._exchanges.start(self._run(endpoint, request, exchange)).cancel
+        return exchange
 
     async def close(self) -> None:
         self._pool.close()
         await asyncio.gather(*self._closing.running)
 
-    async def _run(self, endpoint: Endpoint, request: HttpRequest, call: Call) -> None:
+    async def _run(
+        self, endpoint: Endpoint, request: HttpRequest, exchange: ReplicaExchange
+    ) -> None:
         try:
             target = self._pool.target(endpoint)
             line = self._pool.take(endpoint) or self._open(target)
-            while not await self._attempt(line, target, request, call):
+            while not await self._attempt(line, target, request, exchange):
                 line = self._open(target)
         except Exception as error:
-            call.finish(error)
+            exchange.finish(error)
         else:
-            call.finish()
+            exchange.finish()
 
-    async def _attempt(self, line: _Line, target: Target, request: HttpRequest, call: Call) -> bool:
+    async def _attempt(
+        self, line: _Line, target: Target, request: HttpRequest, exchange: ReplicaExchange
+    ) -> bool:
         """False if the line was stale, which a new one never is."""
         response = None
         reusable = False
         try:
             response = await line.request(target, request)
-            reusable = await self._deliver(response, call)
+            reusable = await self._deliver(response, exchange)
         except (httpx.TransportError, httpx.InvalidURL, OSError) as error:
             if not line.connected:
                 raise _unreachable(error, target.endpoint) from None
@@ -146,7 +150,7 @@ class StockTransport:
                 line.close()
         return True
 
-    async def _deliver(self, response: httpx.Response, call: Call) -> bool:
+    async def _deliver(self, response: httpx.Response, exchange: ReplicaExchange) -> bool:
         """Whether the response was read to its end, and nothing came after it."""
         # Names and values, their `: ` and line ends, and the status line and the blank one.
         size = sum(len(name) + len(value) + 4 for name, value in response.headers.raw)
@@ -159,12 +163,12 @@ class StockTransport:
             add_header(headers, name, value)
         if is_compressed(headers):
             raise failures.compressed()
-        call.deliver((response.status_code, headers), b"")
+        exchange.deliver((response.status_code, headers), b"")
         async for data in cast(httpx.AsyncByteStream, response.stream):
-            if backlog := call.deliver(None, data):
+            if backlog := exchange.deliver(None, data):
                 # Awaited directly, it would be cancelled with this task.
                 await asyncio.wait([backlog])
-            if call.receiver is None:
+            if exchange.receiver is None:
                 return False
         await response.aclose()
         return not _has_surplus(response)

@@ -16,7 +16,7 @@ from uvicorn.config import Config
 from uvicorn.server import ServerState
 
 from gateway.core.events import Backlog
-from gateway.web.exchange import Exchange
+from gateway.web.exchange import ClientExchange
 from gateway.web.wire import WIRE, Headers
 
 # The lifespan state's key for a function that gives the time allowed for sending a request.
@@ -52,8 +52,8 @@ class HttpConnection(asyncio.Protocol):
         self._headers: Headers = []
         self._expects = self._in_head = self._closing = False
         self._undigested = 0  # Bytes since the parser last reached a body or a message's end.
-        self._arriving: Exchange | None = None
-        self._exchanges: deque[Exchange] = deque()  # The first one is being answered.
+        self._arriving: ClientExchange | None = None
+        self._exchanges: deque[ClientExchange] = deque()  # The first one is being answered.
         self._unsent = 0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -156,7 +156,9 @@ class HttpConnection(asyncio.Protocol):
             "headers": self._headers,
         }
         keep_alive = version == "1.1" and parser.should_keep_alive() and not self._closing
-        self._arriving = scope[WIRE] = exchange = Exchange(self, scope, keep_alive, self._expects)
+        self._arriving = scope[WIRE] = exchange = ClientExchange(
+            self, scope, keep_alive, self._expects
+        )
         self._exchanges.append(exchange)
         self._deadline = _NEVER
         if len(self._exchanges) > 1 or self.backlog is not None:
@@ -181,7 +183,7 @@ class HttpConnection(asyncio.Protocol):
     def common_headers(self) -> Headers:
         return self._server.default_headers
 
-    def on_response_end(self, exchange: Exchange) -> None:
+    def on_response_end(self, exchange: ClientExchange) -> None:
         if self.transport.is_closing():
             return
         self._exchanges.popleft()
@@ -191,7 +193,7 @@ class HttpConnection(asyncio.Protocol):
             # Closing on an unread body would reset the connection, and lose the response.
             self._deadline = self._loop.time() + self._request_time()
 
-    def _move_on(self, exchange: Exchange) -> None:
+    def _move_on(self, exchange: ClientExchange) -> None:
         self._deadline = self._loop.time() + _KEEP_ALIVE
         if not exchange.keep_alive:
             self.transport.close()
@@ -207,7 +209,7 @@ class HttpConnection(asyncio.Protocol):
                 self.transport.resume_reading()
             self._run(exchange)
 
-    def _run(self, exchange: Exchange) -> None:
+    def _run(self, exchange: ClientExchange) -> None:
         running = self._server.tasks
         exchange.task = self._loop.create_task(exchange.run(self._app, running))
         running.add(exchange.task)
@@ -243,7 +245,7 @@ class HttpConnection(asyncio.Protocol):
         if not (self._arriving and self._arriving.answered):
             error = {"message": message, "type": "invalid_request_error", "param": None}
             body = orjson.dumps({"error": error | {"code": None}})
-            refusal = Exchange(self, {"method": ""}, keep_alive=False, expects=False)
+            refusal = ClientExchange(self, {"method": ""}, keep_alive=False, expects=False)
             self._exchanges.appendleft(refusal)
             refusal.respond(status, [(b"content-type", b"application/json")], body)
         self.transport.close()

@@ -24,10 +24,10 @@ class Carrier(Protocol):
 
     def common_headers(self) -> Headers: ...
 
-    def on_response_end(self, exchange: "Exchange") -> None: ...
+    def on_response_end(self, exchange: "ClientExchange") -> None: ...
 
 
-class Exchange:
+class ClientExchange:
     __slots__ = (
         "_body",
         "_cancels",

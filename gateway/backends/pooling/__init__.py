@@ -2,12 +2,12 @@
 
 from gateway.backends.pooling.kserve import KServeBackend
 from gateway.backends.pooling.relay import RelayBackend
-from gateway.backends.pooling.tensors import Encoder
+from gateway.backends.pooling.tensors import EncoderFiles
 from gateway.config.models import ModelConfig
 from gateway.core.capabilities import Capabilities
 from gateway.core.pooling import PoolingBackend, PoolingRequest
 
-__all__ = ["Encoder", "pooling_backend"]
+__all__ = ["EncoderFiles", "pooling_backend"]
 
 
 def pooling_backend(
@@ -15,7 +15,7 @@ def pooling_backend(
     known: Capabilities,
     adapter: str | None,
     config: ModelConfig,
-    encoder: Encoder,
+    encoder: EncoderFiles,
 ) -> PoolingBackend:
     """Raises `InvalidRequest` if such a replica cannot serve the request."""
     if "kserve" in known.apis:

@@ -7,7 +7,7 @@ from typing import Literal
 
 from gateway.backends.pooling import numbers
 from gateway.backends.pooling.options import wrong_task
-from gateway.backends.pooling.tensors import FLOATS, Encoder, Row, plain_name
+from gateway.backends.pooling.tensors import FLOATS, EncoderFiles, Row, plain_name
 from gateway.config.models import ModelConfig
 from gateway.core.capabilities import Tensor
 from gateway.core.errors import ReplicaError
@@ -36,7 +36,7 @@ class Head:
         request: PoolingRequest,
         outputs: Mapping[str, Tensor],
         config: ModelConfig,
-        encoder: Encoder,
+        encoder: EncoderFiles,
     ) -> None:
         self._request, self._config, self._encoder = request, config, encoder
         self.output = self._find_output(outputs)

@@ -11,7 +11,7 @@ from gateway.backends.pooling import numbers
 from gateway.backends.pooling.heads import Head
 from gateway.backends.pooling.options import screen_options, wrong_form, wrong_task
 from gateway.backends.pooling.tensors import (
-    Encoder,
+    EncoderFiles,
     Row,
     Tokens,
     plain_name,
@@ -35,7 +35,11 @@ _TEXT = re.compile("text|input|prompt|sentence", re.IGNORECASE)
 
 class KServeBackend:
     def __init__(
-        self, request: PoolingRequest, known: Capabilities, config: ModelConfig, encoder: Encoder
+        self,
+        request: PoolingRequest,
+        known: Capabilities,
+        config: ModelConfig,
+        encoder: EncoderFiles,
     ) -> None:
         if request.task == "pooling":
             raise wrong_task(request, "only vLLM has that route")

@@ -27,7 +27,7 @@ class Tokens(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Encoder:
+class EncoderFiles:
     """What the model's own files tell."""
 
     # Takes texts or pairs, and the length to cut them to.

@@ -7,7 +7,7 @@ from gateway.core.backend import Backend, Job
 
 
 @dataclass(slots=True)
-class Route:
+class Assignment:
     backend: Backend
     job: Job
     dropped: tuple[str, ...] = ()

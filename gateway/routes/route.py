@@ -41,7 +41,7 @@ def with_and_without_v1(path: str) -> tuple[str, str]:
     return f"/v1{path}", path
 
 
-class Endpoint:
+class RouteApp:
     def __init__(self, route: Route, service: Service) -> None:
         self._route = route
         self._service = service
