@@ -153,9 +153,10 @@ def test_brackets_in_a_prompt_are_not_counted(gateway):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_every_front_names_the_limit(gateway, replica, route, fields, setting):
+    probes = len(replica.requests)  # The first probe of `/tokenize` is recorded as work.
     answer = send(gateway, route, **fields)
     assert (answer.status_code, f"limits.{setting}" in answer.text) == (400, True), answer.text
-    assert not replica.requests
+    assert len(replica.requests) == probes
 
 
 @pytest.mark.parametrize("model", ["m", "plain"])
