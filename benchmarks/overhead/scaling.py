@@ -1,6 +1,7 @@
 """How the gateway takes many streams, large requests and answers, and a second worker."""
 
 import asyncio
+import contextlib
 import itertools
 import json
 import os
@@ -99,7 +100,11 @@ def large_work() -> dict[str, tuple[float, float, float]]:
     """CPU seconds for a tenth and for the whole, and the longest wait of a stream beside it."""
     results = {}
     with Servers() as servers, ProcessPoolExecutor(1) as bystander:
-        gateway = servers.gateway(gateway_config(servers.backend()))
+        config, quiet_backend = gateway_config(servers.backend()), servers.backend()
+        _prefer(quiet_backend.process.pid)
+        # The other stream has its own backend, or that one's pauses would count as the gateway's.
+        config["models"]["m"] = {"backends": [quiet_backend.url]}
+        gateway = servers.gateway(config)
         for name, (make, size) in LARGE.items():
             tenth, whole = (
                 statistics.median(_cost(gateway, *make(each)) for _ in range(_REPEATS))
@@ -130,8 +135,14 @@ def _cost(
     return spent
 
 
+def _prefer(pid: int) -> None:
+    """Its own waits for a core would count too. Only root can help that."""
+    with contextlib.suppress(PermissionError):
+        os.setpriority(os.PRIO_PROCESS, pid, -15)
+
+
 def _longest_wait(url: str) -> float:
-    os.nice(-10 if os.geteuid() == 0 else 0)  # Its own waits for a core would count too.
+    _prefer(os.getpid())
     body = Work(stream=True, temperature=0.7).body("")
     with httpx.stream("POST", url + PATH, json=body, trust_env=False) as response:
         arrivals = [time.monotonic() for _ in response.iter_raw()]

@@ -57,7 +57,9 @@ async def _redis(link: RedisLink) -> list[Finding]:
 
 async def _model(model: Model, offline: bool) -> list[Finding]:
     findings: list[Finding] = []
-    if not offline:
+    if offline:
+        findings.append(("ok", f"Backends: {len(model.config.backends)}, not contacted."))
+    else:
         await model.pool.start()
         findings += _replicas(model)
     try:

@@ -128,7 +128,7 @@ class ModelConfig(Section):
     retry: RetryConfig = RetryConfig()
     cache: ModelCacheConfig = ModelCacheConfig()
     defaults: dict[str, Any] = {}
-    """Request fields used where the client gives none."""
+    """Request fields used where the client gives none. `n` is for chat and completions only."""
     drop_params: list[str] = []
     """Request fields to leave out, and name in `x-gateway-dropped`."""
     fallback: list[str] = []

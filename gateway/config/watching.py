@@ -24,7 +24,7 @@ _POLL_INTERVAL = 0.25
 _QUIET_TIME = 0.5
 # Larger files, such as vocabularies, are judged by their metadata.
 _MAX_HASHED_SIZE = 256 * 2**10
-_READ_AT_START = ("server.host", "server.port", "server.workers", "tracing")
+_READ_AT_START = ("server.host", "server.port", "server.workers")
 
 Snapshot = dict[Path, str]
 

@@ -76,6 +76,7 @@ class Attempt:
             pass
         finally:
             self._timer.cancel()
+            self._lease.on_frozen = None
             del self._take, self._exchange  # They refer back to this.
 
     def wind_down(self, *, at_once: bool) -> None:

@@ -187,10 +187,11 @@ class Model:
     async def _try_loading(self) -> bool:
         try:
             await self.load()
-        except ModelFilesError as error:
-            if str(error) != self.error:
-                logger.error("Cannot load the files of '%s', and will retry: %s", self.name, error)
-            self.error = str(error)
+        except Exception as error:  # Whatever it is, requests must not be left waiting.
+            reason = str(error) if isinstance(error, ModelFilesError) else repr(error)
+            if reason != self.error:
+                logger.error("Cannot load the files of '%s', and will retry: %s", self.name, reason)
+            self.error = reason
             self.loaded.set()
             return False
         return True
