@@ -116,7 +116,7 @@ def plot(results: Results, path: Path) -> None:
         colours = ["#2563eb" if row.target else "#9ca3af" for row in rows]
         lengths = [min(bars[row], edge) for row in rows]
         drawn = axes.barh([row.label for row in rows], lengths, color=colours)
-        labels = [f"{bars[row]:,.0f}" + " (off the scale)" * (bars[row] > edge) for row in rows]
+        labels = [f"{bars[row]:,.0f}" + " (cut off)" * (bars[row] > edge) for row in rows]
         axes.bar_label(drawn, labels, padding=3)
         axes.set(xlim=(0, edge * 1.35), xticks=[])
         axes.set_title(f"{_TITLES[unit]}, in µs", loc="left")
