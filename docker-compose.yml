@@ -10,9 +10,10 @@ x-model-server: &model-server
   restart: unless-stopped
   shm_size: 2gb
   environment:
+    HF_HOME: /weights
     HF_TOKEN:
   volumes:
-    - weights:/root/.cache/huggingface
+    - weights:/weights
 
 x-vllm: &vllm
   <<: *model-server
@@ -72,7 +73,7 @@ services:
     image: nvcr.io/nvidia/tritonserver:25.08-vllm-python-py3
     command: [tritonserver, --model-repository=/models]
     volumes:
-      - weights:/root/.cache/huggingface
+      - weights:/weights
       - ./deploy/triton:/models:ro
     deploy:
       resources:

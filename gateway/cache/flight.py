@@ -13,7 +13,6 @@ from gateway.core.record import Record
 Produce = Callable[[Record, Sink], Awaitable[None]]
 
 _MAX_LAG = 8 * 2**20  # How far a client may fall behind the fastest, in stored bytes.
-_QUEUE_POLL = 0.05
 _IDENTITY = ("id", "created")
 _CUT_SHORT = ("abort", "error")
 
@@ -87,13 +86,13 @@ class Flight:
         missed = self._recording.copy(self._max_lag)
         follower = Listener(record, sink, self._max_lag, live, missed, copy_headers)
         self._listeners += (follower,)
+        record.leader = self._record
         try:
             self._dismiss_unsuited()
             self._resume()
-            await self._share_the_queue(follower)
             await follower.listen(self._resume)
         finally:
-            record.waiting = False
+            record.leader, record.waiting = None, self._record.waiting
             self._remove(follower)
         return follower
 
@@ -145,13 +144,6 @@ class Flight:
             listeners, self._listeners = self._listeners, ()
             for listener in listeners:
                 listener.end(error)
-
-    async def _share_the_queue(self, follower: Listener) -> None:
-        """While the leader is queued, no heartbeat may commit a follower to status 200 either."""
-        while self._record.waiting and not follower.ended:
-            follower.record.waiting = True
-            await asyncio.sleep(_QUEUE_POLL)
-        follower.record.waiting = False
 
     def _dismiss_unsuited(self) -> None:
         if self._record.unstorable != "damaged":

@@ -107,6 +107,7 @@ class ModelCache:
             leaders += 1
             record.cache = "coalesced"
             if flight is None:
+                record.waiting = False
                 lookup = await self._outwait(lookup)
                 continue
             self._store.release(lookup)

@@ -104,6 +104,8 @@ class ReplicaError(GatewayError):
     status = 502
     code = "replica_failed"
     outcome = Outcome.FAILED
+    # It closed a kept connection that the request was sent on, and then took no new one.
+    died_on_it = False
 
     def __init__(
         self, message: str, *, quoting: str = "", retry_after: float | None = None

@@ -31,7 +31,8 @@ class Record:
     retries: int = 0
     resumes: int = 0
     queued: float = 0.0  # Seconds spent waiting for a free replica.
-    waiting: bool = False  # Whether it is in a queue now.
+    waiting: bool = False  # From joining a queue until it has a replica.
+    leader: "Record | None" = None  # The request whose generation it follows now.
     first_token: float = 0.0
     ended: float = 0.0
     status: int = 0  # As sent; 499 if the client left first.
@@ -39,6 +40,11 @@ class Record:
     finish_reason: str = ""
     usage: Usage | None = None
     cached_tokens: int = 0  # Those of the usage's prompt tokens whose inputs the cache held.
+
+    @property
+    def queued_now(self) -> bool:
+        """While a leader is queued, no heartbeat may commit its followers to status 200 either."""
+        return (self.leader or self).waiting
 
     def note_dropped(self, names: Sequence[str]) -> None:
         if names:

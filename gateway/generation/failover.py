@@ -46,7 +46,7 @@ async def run_with_failover(
             pool.refuse_if_stuck(work)
         lease = pool.try_acquire(work) or await _wait_for_lease(pool, work, record)
         lease.has_fallback = has_fallback
-        record.backend = lease.replica.name
+        record.backend, record.waiting = lease.replica.name, False
         try:
             await work.run(lease)
         except ReplicaError as error:
@@ -54,7 +54,7 @@ async def run_with_failover(
             lease.release(error.outcome, error.summary)
             work.tried.append(lease.replica)
             recoveries[lease.replica] = lease.replica.health.recoveries
-            failures += error.outcome in (Outcome.FAILED, Outcome.TIMED_OUT)
+            failures += error.outcome in (Outcome.FAILED, Outcome.TIMED_OUT) or error.died_on_it
             tried = len(work.tried)
             if not await work.recover(error):
                 raise
@@ -97,6 +97,5 @@ async def _wait_for_lease(pool: Pool, work: Work, record: Record) -> Lease:
         # One that has never been reached might have taken it.
         raise Unavailable(f"{work.refusal.message} {error.message}") from None
     finally:
-        record.waiting = False
         if waited.is_set():
             record.queued += time.monotonic() - began

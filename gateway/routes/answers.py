@@ -91,7 +91,7 @@ class StreamedAnswer:
         if pause <= 0:
             pause = self._interval
             # A queued request may still end as a 429, which a client can act on.
-            if self._call.streaming or not self._record.waiting:
+            if self._call.streaming or not self._record.queued_now:
                 self._send(self._encoder.heartbeat())
             else:
                 pause = min(pause, 1.0)

@@ -82,6 +82,7 @@ class Connection(asyncio.Protocol):
         if exchange is None:
             self._pool.discard(self._target.endpoint, self)
         elif unanswered is not None:
+            exchange.resent = True
             self._redial(self._target, unanswered, exchange)
         elif self._reader.ends_at_close and error is None:
             exchange.finish()

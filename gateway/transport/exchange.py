@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Generator
 from typing import Any
 
+from gateway.core.errors import ReplicaUnreachable
 from gateway.core.events import Backlog
 from gateway.core.http import Receiver
 from gateway.transport.response import Head
@@ -12,12 +13,13 @@ from gateway.transport.response import Head
 class ReplicaExchange:
     """Implements `Exchange`. It is under way for as long as it has a receiver."""
 
-    __slots__ = ("_error", "_waiter", "hang_up", "receiver")
+    __slots__ = ("_error", "_waiter", "hang_up", "receiver", "resent")
 
     def __init__(self, receiver: Receiver) -> None:
         self.receiver: Receiver | None = receiver
         # Stops whatever works on the exchange at the moment: a connection, or the task opening one.
         self.hang_up: Callable[[], object] | None = None
+        self.resent = False  # Whether its first connection was taken for stale.
         self._error: BaseException | None = None
         self._waiter: asyncio.Future[None] | None = None
 
@@ -56,4 +58,6 @@ class ReplicaExchange:
     def finish(self, error: BaseException | None = None) -> None:
         """End the exchange from the transport's side, which sees to the connection itself."""
         self.hang_up = None
+        if isinstance(error, ReplicaUnreachable):
+            error.died_on_it = self.resent
         self.abort(error)

@@ -122,6 +122,7 @@ class StockTransport:
             target = self._pool.target(endpoint)
             line = self._pool.take(endpoint) or self._open(target)
             while not await self._attempt(line, target, request, exchange):
+                exchange.resent = True
                 line = self._open(target)
         except Exception as error:
             exchange.finish(error)

@@ -205,8 +205,8 @@ async def test_a_follower_counts_as_queued_while_its_leader_is(ask, backend):
     generation = await backend.started()
     generation.record.waiting = True
     follower = ask()
-    await until(lambda: follower.record.waiting)
+    await until(lambda: follower.record.queued_now)
     generation.record.waiting = False
-    await until(lambda: not follower.record.waiting)
+    assert not follower.record.queued_now
     generation.finish("x")
     assert (await follower).text == (await leader).text == "x"

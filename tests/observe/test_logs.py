@@ -95,7 +95,9 @@ def test_a_requests_line():
     [(InvalidRequest, "info", "invalid_request_error"), (ReplicaError, "error", "replica_failed")],
 )
 def test_an_error_is_named_and_not_quoted(error, level, code):
-    line = line_of(record(error=error("cannot read 'my diary'", param="messages")))
+    failure = error("cannot read 'my diary'")
+    failure.param = "messages"
+    line = line_of(record(error=failure))
     assert (line["level"], line["error"], line["param"]) == (level, code, "messages")
     assert "diary" not in str(line)
 

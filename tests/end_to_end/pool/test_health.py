@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.fleet import preferred
 from tests.support.process import wait_for
-from tests.support.replicas import CUT, HANG, Fail, Gate, Pause, TritonVllm, Vllm
+from tests.support.replicas import HANG, Fail, Gate, Pause, TritonVllm, Vllm
 from tests.support.stories import Story
 
 QUICK = {"interval": 0.1, "timeout": 0.5}
@@ -76,7 +76,7 @@ def test_a_replica_that_has_restarted_since_it_failed_gets_another_try(fleet, st
     first, second, gate = stage.start(Vllm()), stage.start(Vllm()), Gate()
     model = fleet.serve(preferred(first), second, health={"interval": 0.1})
     first.script(HANG)
-    second.script(gate, CUT)
+    second.script(gate, Fail())
     pending = model.send()
     wait_for(lambda: first.in_flight)
     first.stop()
@@ -203,10 +203,25 @@ def test_an_outage_does_not_multiply_the_load(fleet, stage):
     assert 110 <= sum(len(replica.requests) for replica in replicas) <= 140
 
 
+def test_a_request_that_kills_replicas_stops_at_three(fleet, transport, stage):
+    """On kept connections, each death looks at first like a stale one."""
+    replicas = [stage.start(Vllm()) for _ in range(5)]
+    model = fleet.serve(*replicas)
+    for _ in replicas:
+        model.ask()
+    for replica in replicas:
+        replica.always(HANG)
+    pending = model.send()
+    for _ in range(3):
+        wait_for(lambda: [each for each in replicas if each.running and each.in_flight])[0].stop()
+    assert pending.answer().status in (502, 503)
+    assert sum(len(replica.requests) for replica in replicas) == 5 + 3
+
+
 def test_a_request_that_breaks_replicas_stops_at_three(fleet, stage):
     replicas = [stage.start(Vllm()) for _ in range(5)]
     model = fleet.serve(*replicas)
     for replica in replicas:
-        replica.always(CUT)
+        replica.always(Fail())
     assert model.ask().status == 502
     assert sum(len(replica.requests) for replica in replicas) == 3
