@@ -13,7 +13,7 @@ from tests.support.replicas import HANG, Fail, Gate, Vllm
 
 BEAT = "\n\n"  # Before the first token, any event is one.
 TOKEN = "~" * 2**16
-FLOOD = 400  # 26 MB, more than the sockets on the way hold.
+FLOOD = 1200  # 79 MB. Linux grows the buffer of a single socket to as much as 32 MB.
 
 
 @pytest.fixture(scope="module")
