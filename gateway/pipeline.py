@@ -1,6 +1,6 @@
 """The way of a text request: access, the cache, a generation, and then the fallback models."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 from gateway.access import Caller
@@ -48,7 +48,7 @@ async def answer(
         try:
             await model.until_usable()
         except Unavailable as error:
-            return await order.fall_back(error, record, sink)
+            return await order.produce_by_fallback(error, record, sink)
     if key := cache_key(model, settled, caller):
         return await model.cache.serve(key, record, sink, order.produce, control)
     return await order.produce(record, sink)
@@ -56,6 +56,35 @@ async def answer(
 
 def cache_key(model: Model, settled: TextRequest, caller: Caller) -> str | None:
     return model.cache.key(settled, caller.name, model.served_name(), depends_on_api(settled))
+
+
+def fallbacks_of(model: Model, adapter: str | None) -> Sequence[str]:
+    # Another model would answer without the adapter.
+    return () if adapter else model.config.fallback
+
+
+async def fall_back(
+    error: GatewayError,
+    names: Sequence[str],
+    record: Record,
+    ask: Callable[[str, Sequence[str]], Awaitable[None]],
+    has_written: Callable[[], bool],
+) -> None:
+    """`ask` gets each name, and those after it, until one has written to the client.
+
+    If none answers, the client hears `error`: why its own model did not.
+    """
+    own = record.backend, record.dropped
+    for tried, name in enumerate(names, start=1):
+        record.fallback, record.unstorable = name, "fallback"
+        try:
+            return await ask(name, names[tried:])
+        except GatewayError:
+            if has_written():
+                raise
+    record.fallback = ""
+    record.backend, record.dropped = own
+    raise error
 
 
 @dataclass(slots=True)
@@ -69,35 +98,25 @@ class _Order:
     async def produce(self, record: Record, sink: Sink) -> None:
         generation = Generation(self.model, self.settled, self.adapter, record, sink)
         try:
-            await generation.run(self._any_healthy(self._fallbacks))
+            await generation.run(self._any_healthy(fallbacks_of(self.model, self.adapter)))
         except POOL_FAILURES as error:
             if generation.has_written:
                 raise
-            await self.fall_back(error, record, sink)
+            await self.produce_by_fallback(error, record, sink)
 
-    async def fall_back(self, error: GatewayError, record: Record, sink: Sink) -> None:
-        """If no fallback answers either, the client hears why its own model did not."""
-        own = record.backend, record.dropped
-        names = self._fallbacks
-        for tried, name in enumerate(names, start=1):
+    async def produce_by_fallback(self, error: GatewayError, record: Record, sink: Sink) -> None:
+        begun: list[Generation] = []
+
+        async def generate(name: str, later: Sequence[str]) -> None:
             model = self.runtime.models[name]
             request = apply_settings(self.request, model.config)
-            record.fallback, record.unstorable, record.dropped = name, "fallback", request.dropped
-            generation = Generation(model, request, None, record, sink)
-            try:
-                await model.until_usable()
-                return await generation.run(self._any_healthy(names[tried:]))
-            except GatewayError:
-                if generation.has_written:
-                    raise
-        record.fallback = ""
-        record.backend, record.dropped = own
-        raise error
+            record.dropped = request.dropped
+            begun.append(generation := Generation(model, request, None, record, sink))
+            await model.until_usable()
+            await generation.run(self._any_healthy(later))
 
-    @property
-    def _fallbacks(self) -> Sequence[str]:
-        # Another model would answer without the adapter.
-        return () if self.adapter else self.model.config.fallback
+        names = fallbacks_of(self.model, self.adapter)
+        await fall_back(error, names, record, generate, lambda: any(g.has_written for g in begun))
 
     def _any_healthy(self, names: Sequence[str]) -> Callable[[], bool] | None:
         if not names:

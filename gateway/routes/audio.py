@@ -12,7 +12,7 @@ from gateway.core.sse import encode_event
 from gateway.fronts import audio, openai
 from gateway.generation.audio import EVENTS, AudioRelay
 from gateway.generation.model import Model
-from gateway.pipeline import POOL_FAILURES
+from gateway.pipeline import POOL_FAILURES, fall_back, fallbacks_of
 from gateway.routes.admission import BYTES_A_TOKEN, admit, model_name, settle
 from gateway.routes.answers import STREAM_HEADERS
 from gateway.routes.call import Call
@@ -73,23 +73,20 @@ async def _serve(action: str, call: Call) -> None:
         path = f"/v1/audio/{action}"
         await AudioRelay(model, adapter, record, path, body, fields, outlet).perform()
 
-    refused = False
-    try:
+    async def relay_or_fall_back() -> None:
         try:
             await relay(model)
         except POOL_FAILURES as error:
-            own = record.backend, record.dropped
-            # Another model would answer without the adapter.
-            for name in () if call.streaming or adapter else model.config.fallback:
-                record.fallback, record.unstorable = name, "fallback"
-                try:
-                    return await relay(call.runtime.models[name])
-                except GatewayError:
-                    if call.streaming:
-                        raise
-            record.fallback = ""
-            record.backend, record.dropped = own
-            raise error
+            if call.streaming:
+                raise
+            names, models = fallbacks_of(model, adapter), call.runtime.models
+            await fall_back(
+                error, names, record, lambda name, _: relay(models[name]), lambda: call.streaming
+            )
+
+    refused = False
+    try:
+        await relay_or_fall_back()
     except GatewayError:
         refused = not call.streaming
         raise
