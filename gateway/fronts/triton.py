@@ -54,7 +54,6 @@ class _Options(_Switches, CompletionFields, total=False):
     lora_name: str
 
 
-_USUAL_LIMITS = Limits()
 _BODY = Shape(_Body)
 _OPTIONS = Shape(_Options)
 _SWITCHES = tuple(_Switches.__annotations__)
@@ -64,7 +63,7 @@ def error_body(error: GatewayError) -> Json:
     return {"error": error.message}
 
 
-def front(model: str, version: str, stream_route: bool, limits: Limits = _USUAL_LIMITS) -> Front:
+def front(model: str, version: str, stream_route: bool, limits: Limits) -> Front:
     """Triton names the model in the path, so each path has a front of its own."""
 
     def decode(body: Json) -> tuple[TextRequest, Encoder]:

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gateway.config.schema import Limits
 from gateway.core.errors import GatewayError, ReplicaError
 from gateway.core.reply import collect
 from gateway.core.sse import EventReader
@@ -161,7 +162,7 @@ def test_a_spoiled_answer_is_either_the_replicas_error_or_fit_for_every_front(da
     for front, body in [
         (chat.FRONT, {"model": "m", "messages": [{"role": "user"}]}),
         (completions.FRONT, {"model": "m", "prompt": "x"}),
-        (triton.front("m", "1", True), {"text_input": "x", "return_logprobs": True}),
+        (triton.front("m", "1", True, Limits()), {"text_input": "x", "return_logprobs": True}),
     ]:
         _, encoder = front.decode(body)
         assert (encoder.feed(events) + encoder.finish()).endswith(b"\n\n")

@@ -3,6 +3,7 @@
 import orjson
 import pytest
 
+from gateway.config.schema import Limits
 from gateway.core.errors import InvalidRequest, ReplicaError
 from gateway.core.events import Extra, Finish, Logprobs, Text, Usage
 from gateway.core.reply import collect
@@ -14,7 +15,7 @@ IDENTITY = {"model_name": "m", "model_version": "1"}
 
 
 def decode(stream_route=False, **body):
-    return front("m", "1", stream_route).decode({"text_input": "Hi", **body})
+    return front("m", "1", stream_route, Limits()).decode({"text_input": "Hi", **body})
 
 
 def streamed(events, **body):
