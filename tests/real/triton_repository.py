@@ -71,6 +71,13 @@ _LLMAPI = Model(
     outputs=tensors("STRING", "text_output", "finish_reason", "stop_reason", dims=[-1]),
     decoupled=True,
 )
+_MINILM_TEXT = Model(
+    inputs=tensors("STRING", "text"),
+    optional={},
+    outputs=tensors("FP32", "embedding", dims=[384]),
+    source="minilm.py",
+    max_batch_size=4,
+)
 
 # language_model.py takes its dialect from the first word of the name.
 LANGUAGE_MODELS = {
@@ -92,13 +99,7 @@ MODELS = LANGUAGE_MODELS | {
         source="minilm.py",
         max_batch_size=4,
     ),
-    "minilm_text": Model(
-        inputs=tensors("STRING", "text"),
-        optional={},
-        outputs=tensors("FP32", "embedding", dims=[384]),
-        source="minilm.py",
-        max_batch_size=4,
-    ),
+    "minilm_text": _MINILM_TEXT,
     "reranker": Model(
         inputs=tensors("INT32", "input_ids", "attention_mask", "token_type_ids", dims=[-1]),
         optional={},
@@ -106,13 +107,7 @@ MODELS = LANGUAGE_MODELS | {
         source="reranker.py",
         max_batch_size=4,
     ),
-    "minilm_half": Model(
-        inputs=tensors("STRING", "text"),
-        optional={},
-        outputs=tensors("FP16", "embedding", dims=[384]),
-        source="minilm.py",
-        max_batch_size=4,
-    ),
+    "minilm_half": replace(_MINILM_TEXT, outputs=tensors("FP16", "embedding", dims=[384])),
     "classifier": Model(
         inputs=tensors("STRING", "text"),
         optional={},
