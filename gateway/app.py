@@ -15,11 +15,11 @@ from gateway.core.errors import NotFound
 from gateway.fronts import triton
 from gateway.loader import Loader
 from gateway.routes import ROUTES
-from gateway.routes.call import Call
+from gateway.routes.call import HttpCall
 from gateway.routes.route import Route, RouteApp
 from gateway.service import Service
 from gateway.web.connection import REQUEST_TIME
-from gateway.web.wire import WIRE
+from gateway.web.writer import WRITER
 
 _EXPOSED_HEADERS = (
     "retry-after",
@@ -61,7 +61,7 @@ class App:
             app, scope["path"] = self._router, _SLIPS.sub("", scope["path"])
         origins = self._service.config.server.cors_origins
         if origins and any(name == b"origin" for name, _ in scope["headers"]):
-            scope.pop(WIRE, None)  # The middleware has to see the response.
+            scope.pop(WRITER, None)  # The middleware has to see the response.
             app = CORSMiddleware(
                 app, origins, ["*"], allow_headers=["*"], expose_headers=_EXPOSED_HEADERS
             )
@@ -75,7 +75,7 @@ class App:
             yield {REQUEST_TIME: lambda: service.config.limits.request_time}
 
 
-async def _not_found(call: Call) -> None:
+async def _not_found(call: HttpCall) -> None:
     raise NotFound(f"There is no route {call.scope['method']} {call.scope['path'][:200]}.")
 
 

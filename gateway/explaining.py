@@ -5,15 +5,15 @@ import orjson
 from gateway.access import Caller
 from gateway.config.schema import Limits
 from gateway.core.errors import InvalidRequest
-from gateway.core.events import Backlog, Event
+from gateway.core.events import Backpressure, Event
 from gateway.core.parameters import Json
 from gateway.core.record import Record
 from gateway.core.requests import TextRequest
 from gateway.fronts import chat, completions, messages, responses, triton
 from gateway.fronts.limits import check_limits
-from gateway.generation.assignment import Assignment
+from gateway.generation.assignment import PreparedRequest
 from gateway.generation.generation import Generation
-from gateway.generation.part import Part
+from gateway.generation.part import ChoiceGroup
 from gateway.generation.settings import apply_settings
 from gateway.pipeline import cache_key
 from gateway.routing.pool import Replica
@@ -86,7 +86,7 @@ async def explain(runtime: Runtime, caller: Caller, request: TextRequest) -> Jso
     }
 
 
-def _upstream_request(part: Part, replica: Replica, assignment: Assignment) -> Json:
+def _upstream_request(part: ChoiceGroup, replica: Replica, assignment: PreparedRequest) -> Json:
     request = assignment.backend.encode(part.job(assignment)).request
     return {
         "replica": replica.name,
@@ -99,5 +99,5 @@ def _upstream_request(part: Part, replica: Replica, assignment: Assignment) -> J
 
 
 class _NoSink:
-    def write(self, events: list[Event]) -> Backlog:
+    def write(self, events: list[Event]) -> Backpressure:
         raise AssertionError("Planning generates nothing.")

@@ -14,7 +14,7 @@ from gateway.generation.model import Model
 from gateway.shared.redis import RedisLink
 from gateway.transport import create_transport
 
-_MOST_NAMES_SHOWN = 20
+_MAX_NAMES_SHOWN = 20
 
 
 class Runtime:
@@ -75,7 +75,7 @@ class Runtime:
         usable = self.names(caller)
         if model := usable.get(name):
             return model, name
-        shown = ", ".join(list(usable)[:_MOST_NAMES_SHOWN]) or "none"
+        shown = ", ".join(list(usable)[:_MAX_NAMES_SHOWN]) or "none"
         raise ModelNotFound(
             f"The model '{name[:200]}' does not exist. Available: {shown}.", param="model"
         )

@@ -27,7 +27,7 @@ _SABOTAGES = {
 }
 _FAULTS_SHOWN = 10
 _WARM_UP = 0.25  # The share of the requests after which memory should grow no more.
-_MOST_GROWTH = 1.1
+_MAX_GROWTH = 1.1
 _SPARE_DESCRIPTORS = 6
 
 
@@ -121,7 +121,7 @@ def check_rest(run, descriptors):
     counted = sum(status(gateway)["totals"]["requests"] for gateway in site.gateways)
     print(f"Descriptors: {descriptors} before, {site.descriptors()} after")
     print(f"Memory: {run.warm_megabytes:.0f} MB once warm, {megabytes:.0f} MB after")
-    if megabytes > _MOST_GROWTH * run.warm_megabytes:
+    if megabytes > _MAX_GROWTH * run.warm_megabytes:
         problems.append("memory kept growing")
     if counted != len(run.results):
         problems.append(f"the metrics count {counted} requests")

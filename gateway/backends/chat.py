@@ -7,7 +7,7 @@ import orjson
 
 from gateway.backends.documents import string
 from gateway.backends.openai import OpenAIBackend, OpenAIDecoder
-from gateway.core.backend import Job, Upstream
+from gateway.core.backend import BackendRequest, EncodedRequest
 from gateway.core.capabilities import Capabilities
 from gateway.core.events import Arguments, CallStart, Event, Reasoning, Text
 from gateway.core.parameters import Json
@@ -23,8 +23,8 @@ class ChatBackend(OpenAIBackend):
         super().__init__(capabilities)
         self.handles = self.handles & {"n", "truncate_prompt_tokens"}
 
-    def encode(self, job: Job) -> Upstream:
-        return Upstream(
+    def encode(self, job: BackendRequest) -> EncodedRequest:
+        return EncodedRequest(
             self.post("/v1/chat/completions", self.body(job)), job.stream, _Decoder(job)
         )
 
@@ -32,7 +32,7 @@ class ChatBackend(OpenAIBackend):
 class _Decoder(OpenAIDecoder):
     api = "chat"
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: BackendRequest) -> None:
         super().__init__(job)
         self._calls: dict[int, _Calls] = {}
 
@@ -52,7 +52,7 @@ class _Decoder(OpenAIDecoder):
         if text:
             events.append(Text(index, string(text)))
         for call in message.get("tool_calls") or ():
-            self._stencil = None  # A part of a call may count without making an event.
+            self._fast_path = None  # A part of a call may count without making an event.
             self._calls.setdefault(index, _Calls(index)).read(call, events)
 
 

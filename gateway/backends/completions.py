@@ -6,7 +6,7 @@ from typing import Literal
 from gateway.backends.documents import integer, string
 from gateway.backends.openai import OpenAIBackend, OpenAIDecoder
 from gateway.backends.screening import is_guided, json_schema, refusal
-from gateway.core.backend import Job, Templating, Upstream
+from gateway.core.backend import BackendRequest, EncodedRequest, Templating
 from gateway.core.errors import Unsupported
 from gateway.core.events import LOWEST_LOGPROB, Event, Text
 from gateway.core.parameters import Json
@@ -19,7 +19,7 @@ class CompletionsBackend(OpenAIBackend):
     api = "completions"
     kind: Literal["chat", "completion"] = "completion"
 
-    def screen(self, job: Job) -> tuple[str, ...]:
+    def screen(self, job: BackendRequest) -> tuple[str, ...]:
         templating = job.templating
         if templating and not self.engine.raw:
             raise Unsupported(
@@ -33,7 +33,7 @@ class CompletionsBackend(OpenAIBackend):
             self._screen_guide(job)
         return super().screen(job)
 
-    def _screen_guide(self, job: Job) -> None:
+    def _screen_guide(self, job: BackendRequest) -> None:
         name = job.templating.guided_by if job.templating else "response_format"
         relayed_blindly = job.api == self.api and self.engine.owner is None
         if not self.engine.guided_by and not relayed_blindly:
@@ -41,14 +41,14 @@ class CompletionsBackend(OpenAIBackend):
         if self.engine.guided_by == "json_schema":
             json_schema(job.fields["response_format"], name)
 
-    def encode(self, job: Job) -> Upstream:
+    def encode(self, job: BackendRequest) -> EncodedRequest:
         body = self.body(job)
         if self.engine.guided_by == "json_schema" and is_guided(body):
             schema = json_schema(body.pop("response_format"), "response_format")
             body["json_schema"] = {"type": "object"} if schema is None else schema
         if job.templating:
             self._keep_template_intact(body, job.templating)
-        return Upstream(self.post("/v1/completions", body), job.stream, _Decoder(job))
+        return EncodedRequest(self.post("/v1/completions", body), job.stream, _Decoder(job))
 
     def _keep_template_intact(self, body: Json, templating: Templating) -> None:
         engine = self.engine
@@ -73,7 +73,7 @@ class CompletionsBackend(OpenAIBackend):
 class _Decoder(OpenAIDecoder):
     api = "completions"
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: BackendRequest) -> None:
         super().__init__(job)
         self._keep_offsets = job.templating is None
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import orjson
 
-from gateway.core.concealing import shorten
 from gateway.core.errors import ReplicaError
 from gateway.core.events import LOWEST_LOGPROB
 from gateway.core.parameters import Json
+from gateway.core.redaction import shorten
 
 # What reading a document of the wrong shape raises.
 WRONG_SHAPE = (LookupError, TypeError, AttributeError, ValueError)

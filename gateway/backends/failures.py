@@ -3,7 +3,6 @@
 import re
 
 from gateway.backends.documents import excerpt, parse
-from gateway.core.concealing import shorten
 from gateway.core.errors import (
     ContextOverflow,
     GatewayError,
@@ -14,6 +13,7 @@ from gateway.core.errors import (
     ReplicaLoading,
 )
 from gateway.core.parameters import Json
+from gateway.core.redaction import shorten
 
 _MESSAGE_LENGTH = 2000
 

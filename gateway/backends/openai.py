@@ -7,9 +7,9 @@ import orjson
 from gateway.backends.documents import WRONG_SHAPE, integer, parse, string, wrong_shape
 from gateway.backends.engines import ENGINES
 from gateway.backends.failures import openai_failure
+from gateway.backends.fast_path import ChunkFastPath
 from gateway.backends.screening import drop_or_refuse
-from gateway.backends.stencil import Stencil
-from gateway.core.backend import Job
+from gateway.core.backend import BackendRequest
 from gateway.core.capabilities import Capabilities
 from gateway.core.errors import GatewayError, ReplicaError
 from gateway.core.events import LOWEST_LOGPROB, Event, Extra, Finish, Logprobs, Place, Text, Usage
@@ -32,7 +32,7 @@ class OpenAIBackend:
         self.engine = ENGINES[capabilities.engine]
         self.handles = self.engine.handles
 
-    def screen(self, job: Job) -> tuple[str, ...]:
+    def screen(self, job: BackendRequest) -> tuple[str, ...]:
         ignored = self.engine.ignores
         if ignored.isdisjoint(job.fields):
             return ()
@@ -42,7 +42,7 @@ class OpenAIBackend:
     def failure(self, status: int, body: bytes) -> GatewayError:
         return openai_failure(status, body)
 
-    def body(self, job: Job) -> Json:
+    def body(self, job: BackendRequest) -> Json:
         body = {"model": job.adapter or self.capabilities.model, **job.fields}
         for ours, theirs in self.engine.renames.items():
             if body.get(ours) is not None:
@@ -71,10 +71,10 @@ class OpenAIDecoder(ABC):
     # Top-level names that tell nothing new. Empty at first, so that the envelope is read.
     _routine: frozenset[str] = frozenset()
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: BackendRequest) -> None:
         self.expects_finish = job.stream
         self._stream = job.stream
-        self._stencil = Stencil() if job.stream else None
+        self._fast_path = ChunkFastPath() if job.stream else None
 
     @abstractmethod
     def read_content(self, index: int, choice: Json, events: list[Event]) -> None: ...
@@ -83,11 +83,11 @@ class OpenAIDecoder(ABC):
         return [_clamped(token) for token in logprobs.get("content") or ()]
 
     def decode(self, document: bytes) -> list[Event]:
-        if self._stencil and (events := self._stencil.read(document)):
+        if self._fast_path and (events := self._fast_path.read(document)):
             return events
         events = self._parse(document)
-        if self._stencil and len(events) == 1 and type(events[0]) is Text:
-            self._stencil.cut(document, events[0], self._parse)
+        if self._fast_path and len(events) == 1 and type(events[0]) is Text:
+            self._fast_path.cut(document, events[0], self._parse)
         return events
 
     def _parse(self, document: bytes) -> list[Event]:

@@ -8,7 +8,7 @@ stored form, and `memory` and `redis` are the two kinds of `store`. A generation
 from pathlib import Path
 
 from gateway.cache.control import CacheControl
-from gateway.cache.flight import Flight
+from gateway.cache.flight import SharedGeneration
 from gateway.cache.keys import Keys, model_tag
 from gateway.cache.memory import MemoryStore
 from gateway.cache.model import InputKey, ModelCache
@@ -34,7 +34,7 @@ class Cache:
         self._redis = redis if redis and redis.configured else None
         self._handed_over = False
         self._store: MemoryStore | RedisStore
-        self._flights: dict[str, Flight]
+        self._flights: dict[str, SharedGeneration]
         if previous and previous._redis is self._redis:
             self._store, self._flights = previous._store, previous._flights
             previous._handed_over = True

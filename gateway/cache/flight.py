@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Awaitable, Callable
 
 from gateway.cache.entry import Recording
-from gateway.cache.listener import Listener
+from gateway.cache.listener import Subscriber
 from gateway.cache.store import Lookup
 from gateway.core.errors import GatewayError, Unavailable
-from gateway.core.events import Backlog, Event, Extra, Finish, Sink
+from gateway.core.events import Backpressure, Event, Extra, Finish, Sink
 from gateway.core.record import Record
 
 Produce = Callable[[Record, Sink], Awaitable[None]]
@@ -21,7 +21,7 @@ class Damaged(GatewayError):
     """Streaming broke the answer, and this follower could have it whole."""
 
 
-class Flight:
+class SharedGeneration:
     """It has a task of its own, so that it outlives the request that started it.
 
     The fastest listener sets the pace, and the last to leave cancels it. `settle` is called once,
@@ -48,7 +48,7 @@ class Flight:
         lookup: Lookup,
         record: Record,
         max_entry: int,
-        settle: Callable[["Flight", bytes | None], None],
+        settle: Callable[["SharedGeneration", bytes | None], None],
     ) -> None:
         self.lookup = lookup
         self._record = record
@@ -57,13 +57,13 @@ class Flight:
         self._recording: Recording | None = Recording(max_entry)
         self._max_lag = max_entry + _MAX_LAG
         self._finished = self._spoiled = False
-        self._leader: Listener | None = None
-        self._listeners: tuple[Listener, ...] = ()
-        self._pause: Backlog = None
+        self._leader: Subscriber | None = None
+        self._listeners: tuple[Subscriber, ...] = ()
+        self._pause: Backpressure = None
         self._task: asyncio.Task[None] | None = None
 
     async def lead(self, sink: Sink, produce: Produce) -> None:
-        leader = self._leader = Listener(self._record, sink, self._max_lag)
+        leader = self._leader = Subscriber(self._record, sink, self._max_lag)
         self._listeners = (leader,)
         self._task = asyncio.get_running_loop().create_task(self._generate(produce))
         try:
@@ -74,7 +74,7 @@ class Flight:
         if leader.error is not None:
             raise leader.error
 
-    async def follow(self, record: Record, sink: Sink) -> Listener:
+    async def follow(self, record: Record, sink: Sink) -> Subscriber:
         """Listen from the first event to the last. The listener tells how it ended."""
         assert self._recording is not None
 
@@ -84,7 +84,7 @@ class Flight:
 
         live = record.stream and self._record.stream
         missed = self._recording.copy(self._max_lag)
-        follower = Listener(record, sink, self._max_lag, live, missed, copy_headers)
+        follower = Subscriber(record, sink, self._max_lag, live, missed, copy_headers)
         self._listeners += (follower,)
         record.leader = self._record
         try:
@@ -100,7 +100,7 @@ class Flight:
     def stream(self) -> bool:
         return self._record.stream
 
-    def write(self, events: list[Event]) -> Backlog:
+    def write(self, events: list[Event]) -> Backpressure:
         shared = events
         for event in events:
             if type(event) is Finish:
@@ -167,7 +167,7 @@ class Flight:
         if self._pause is not None and not self._pause.done():
             self._pause.set_result(None)
 
-    def _remove(self, listener: Listener) -> None:
+    def _remove(self, listener: Subscriber) -> None:
         if listener not in self._listeners:
             return
         self._listeners = tuple(other for other in self._listeners if other is not listener)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from gateway.cache.entry import Recording
 from gateway.cache.replay import cleared, replay
 from gateway.core.errors import GatewayError
-from gateway.core.events import Backlog, Event, Sink
+from gateway.core.events import Backpressure, Event, Sink
 from gateway.core.record import Record
 
 
@@ -15,7 +15,7 @@ class FellBehind(GatewayError):
     code = "reader_too_slow"
 
 
-class Listener:
+class Subscriber:
     """Gets batches straight from the socket while it keeps up, and from its `lag` otherwise.
 
     One that is not `live` gets nothing until the answer is whole, so it can still start afresh.
@@ -27,7 +27,7 @@ class Listener:
         "_lag",
         "_max_lag",
         "_sink",
-        "_wake",
+        "_waiter",
         "ended",
         "error",
         "live",
@@ -53,10 +53,10 @@ class Listener:
         self._max_lag = max_lag
         self._lag = missed
         self._before_first = before_first
-        self._backlog: Backlog = None
-        self._wake: asyncio.Future[None] | None = None
+        self._backlog: Backpressure = None
+        self._waiter: asyncio.Future[None] | None = None
 
-    def write(self, events: list[Event]) -> Backlog:
+    def write(self, events: list[Event]) -> Backpressure:
         if not self.served:
             self.served = True
             if self._before_first:
@@ -70,7 +70,7 @@ class Listener:
             if self._backlog is None:
                 return True
             self._lag = Recording(self._max_lag)
-            self._rouse()
+            self._wake()
             return False
         self._lag.add(events)
         if self._lag.lost:
@@ -82,7 +82,7 @@ class Listener:
         self.error = error
         if error is not None and not self.served:
             self._lag = None
-        self._rouse()
+        self._wake()
 
     async def listen(self, on_ready: Callable[[], None]) -> None:
         """Return once it has had all that it will get. `on_ready` hears when it has caught up."""
@@ -92,8 +92,8 @@ class Listener:
                 on_ready()
             if self.ended:
                 return
-            self._wake = asyncio.get_running_loop().create_future()
-            await self._wake
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
 
     async def _catch_up(self, lag: Recording) -> None:
         while True:
@@ -105,6 +105,6 @@ class Listener:
             self._backlog = await replay(events, self) if self.record.stream else self.write(events)
         self._lag = self._backlog = None
 
-    def _rouse(self) -> None:
-        if self._wake is not None and not self._wake.done():
-            self._wake.set_result(None)
+    def _wake(self) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)

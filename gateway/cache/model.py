@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from gateway.cache.control import USE_CACHE, CacheControl
 from gateway.cache.entry import read_answer, seal, unseal
-from gateway.cache.flight import Flight, Produce
+from gateway.cache.flight import Produce, SharedGeneration
 from gateway.cache.keys import Keys
 from gateway.cache.listener import FellBehind
 from gateway.cache.replay import replay
@@ -31,7 +31,12 @@ class InputKey:
 
 class ModelCache:
     def __init__(
-        self, keys: Keys, store: Store, flights: dict[str, Flight], ttl: float, max_entry: int
+        self,
+        keys: Keys,
+        store: Store,
+        flights: dict[str, SharedGeneration],
+        ttl: float,
+        max_entry: int,
     ) -> None:
         self._keys = keys
         self._store = store
@@ -62,7 +67,7 @@ class ModelCache:
                 return None
             lookup = missed
         record.cache = "miss" if lookup.answered else "bypass"
-        flight = Flight(lookup, record, self._max_entry, self._settle)
+        flight = SharedGeneration(lookup, record, self._max_entry, self._settle)
         if self._flight_for(lookup) is None:
             self._flights[key] = flight
         return await flight.lead(sink, produce)
@@ -135,14 +140,14 @@ class ModelCache:
             if lookup.mark != leased.mark:
                 return lookup
 
-    def _flight_for(self, lookup: Lookup) -> Flight | None:
+    def _flight_for(self, lookup: Lookup) -> SharedGeneration | None:
         """This worker's generation of that answer, unless it began before a clear."""
         flight = self._flights.get(lookup.key)
         if flight and (flight.lookup.mark == lookup.mark or not lookup.answered):
             return flight
         return None
 
-    def _settle(self, flight: Flight, entry: bytes | None) -> None:
+    def _settle(self, flight: SharedGeneration, entry: bytes | None) -> None:
         lookup = flight.lookup
         if self._flights.get(lookup.key) is flight:
             del self._flights[lookup.key]

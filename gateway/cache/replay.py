@@ -5,7 +5,16 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gateway.core.events import Arguments, Backlog, Event, Finish, Logprobs, Reasoning, Sink, Text
+from gateway.core.events import (
+    Arguments,
+    Backpressure,
+    Event,
+    Finish,
+    Logprobs,
+    Reasoning,
+    Sink,
+    Text,
+)
 from gateway.core.parameters import Json
 
 # Many clients refuse a line of more than 64 kB, and a front may write a whole batch as one.
@@ -14,7 +23,7 @@ _TOKENS = 4  # Of log-probabilities, which take up to 2 kB a token.
 _BATCH = 16  # Events; one of log-probabilities counts once for each token.
 
 
-async def replay(events: list[Event], sink: Sink) -> Backlog:
+async def replay(events: list[Event], sink: Sink) -> Backpressure:
     """Write in small batches at the reader's pace. Returns the backlog of the last."""
     batch: list[Event] = []
     weight = 0
@@ -27,7 +36,7 @@ async def replay(events: list[Event], sink: Sink) -> Backlog:
     return sink.write(batch) if batch else None
 
 
-async def cleared(backlog: Backlog) -> None:
+async def cleared(backlog: Backpressure) -> None:
     """Wait for the reader, or at least let other requests have a turn."""
     if backlog is None:
         await asyncio.sleep(0)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 
-from gateway.chat.habits import Sampler, sample_text, shared_length
+from gateway.chat.traits import Sampler, sample_text, shared_length
 
 # Spellings that are nothing but control tokens: <|user|>, <｜User｜>, <turn|>, [INST], ]~b].
 _CONTROL_TOKEN = re.compile(

@@ -9,8 +9,8 @@ import json
 from collections import deque
 from itertools import chain, groupby
 
-from gateway.chat.habits import CallIds, Habits
 from gateway.chat.messages import REASONING_KEYS, as_parts
+from gateway.chat.traits import CallIds, TemplateTraits
 from gateway.core.errors import InvalidRequest
 from gateway.core.parameters import Json
 
@@ -18,7 +18,7 @@ _INSTRUCTIONS = ("system", "developer")
 _INPUTS = ("user", "tool")
 
 
-def rename_developer(messages: list[Json], habits: Habits, known: bool) -> list[Json]:
+def rename_developer(messages: list[Json], traits: TemplateTraits, known: bool) -> list[Json]:
     """Make system messages of those `developer` messages that the template would not print."""
     leading = _count_leading(messages)
     merge = False
@@ -26,37 +26,37 @@ def rename_developer(messages: list[Json], habits: Habits, known: bool) -> list[
         if message["role"] != "developer":
             continue
         if index >= leading:
-            printed = habits.late_developer
+            printed = traits.late_developer
         elif index == 0:
-            printed = habits.first_developer
+            printed = traits.first_developer
         else:
-            printed = habits.second_developer and index == 1 and messages[0]["role"] == "system"
-            printed = printed or habits.late_developer
+            printed = traits.second_developer and index == 1 and messages[0]["role"] == "system"
+            printed = printed or traits.late_developer
         if not (known and printed):
             message["role"] = "system"
             merge = merge or index < leading
     return _merge_leading(messages) if merge else messages
 
 
-def repair(messages: list[Json], habits: Habits, has_tools: bool) -> list[Json]:
+def repair(messages: list[Json], traits: TemplateTraits, has_tools: bool) -> list[Json]:
     """`messages` are normalised copies, and are changed in place."""
     roles = [message["role"] for message in messages]
-    if habits.only_roles is not None and not habits.only_roles.issuperset(roles):
-        _refuse_unprinted(roles, habits.only_roles, has_tools)
+    if traits.only_roles is not None and not traits.only_roles.issuperset(roles):
+        _refuse_unprinted(roles, traits.only_roles, has_tools)
     if "system" in roles:
-        messages = _place_system(messages, habits, roles.count("system"))
-    if not (habits.repeated_user and habits.repeated_assistant and habits.user_after_tool):
-        messages = _merge_turns(messages, habits)
-    if not habits.text_and_reasoning_in_call:
+        messages = _place_system(messages, traits, roles.count("system"))
+    if not (traits.repeated_user and traits.repeated_assistant and traits.user_after_tool):
+        messages = _merge_turns(messages, traits)
+    if not traits.text_and_reasoning_in_call:
         _move_text_into_reasoning(messages)
-    if habits.call_ids != "any":
-        _reshape_call_ids(messages, habits.call_ids)
-    if habits.text_arguments:
+    if traits.call_ids != "any":
+        _reshape_call_ids(messages, traits.call_ids)
+    if traits.text_arguments:
         for message in messages:
             for call in message.get("tool_calls", ()):
                 function = call["function"]
                 function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
-    if habits.needs_parts:
+    if traits.needs_parts:
         for message in messages:
             message["content"] = as_parts(message["content"])
     return messages
@@ -71,7 +71,7 @@ def for_unseen_template(messages: list[Json]) -> list[Json]:
         message | {"reasoning": message["reasoning_content"]}
         if "reasoning_content" in message
         else message
-        for message in _merge_turns(messages, Habits(repeated_user=False))
+        for message in _merge_turns(messages, TemplateTraits(repeated_user=False))
     ]
 
 
@@ -85,17 +85,17 @@ def _refuse_unprinted(roles: list[str], printed: frozenset[str], has_tools: bool
             )
 
 
-def _place_system(messages: list[Json], habits: Habits, count: int) -> list[Json]:
+def _place_system(messages: list[Json], traits: TemplateTraits, count: int) -> list[Json]:
     if count > 1 or messages[0]["role"] != "system":
-        if not habits.several_systems:
+        if not traits.several_systems:
             messages = _merge_leading(messages)
-        if not habits.late_system or (count > 1 and not habits.several_systems):
+        if not traits.late_system or (count > 1 and not traits.several_systems):
             messages = _fold_system(messages, _count_leading(messages))
     if messages[0]["role"] != "system":
         return messages
-    if not habits.first_system or (len(messages) == 1 and not habits.lone_system):
+    if not traits.first_system or (len(messages) == 1 and not traits.lone_system):
         return _fold_system(messages, 0)
-    if not habits.system_in_tool_loop and messages[-1]["role"] != "user":
+    if not traits.system_in_tool_loop and messages[-1]["role"] != "user":
         # Such a template prints it at the head of the last user message, while that ends the list.
         for message in reversed(messages):
             if message["role"] == "user":
@@ -134,11 +134,11 @@ def _fold_system(messages: list[Json], start: int) -> list[Json]:
     return [*messages[:start], *map(_merged, hosts, groups)]
 
 
-def _merge_turns(messages: list[Json], habits: Habits) -> list[Json]:
+def _merge_turns(messages: list[Json], traits: TemplateTraits) -> list[Json]:
     allowed = {
-        ("user", "user"): habits.repeated_user,
-        ("assistant", "assistant"): habits.repeated_assistant,
-        ("tool", "user"): habits.user_after_tool,
+        ("user", "user"): traits.repeated_user,
+        ("assistant", "assistant"): traits.repeated_assistant,
+        ("tool", "user"): traits.user_after_tool,
     }
     groups = [[messages[0]]]
     for message in messages[1:]:

@@ -13,18 +13,18 @@ from jinja2 import Template, TemplateSyntaxError, nodes
 from gateway.chat import repairs
 from gateway.chat.budget import OutOfRoom, OutOfTime
 from gateway.chat.escaping import MarkerGuard
-from gateway.chat.habits import (
-    SAMPLE_TOOL,
-    Habits,
-    Sampler,
-    fitting_sampler,
-    image_placeholder,
-    learn_habits,
-)
 from gateway.chat.markers import end_of_turn, find_markers, turn_frames
 from gateway.chat.messages import normalise
 from gateway.chat.sandbox import Refusal, Sandbox
 from gateway.chat.tokenizer import Tokenizer
+from gateway.chat.traits import (
+    SAMPLE_TOOL,
+    Sampler,
+    TemplateTraits,
+    fitting_sampler,
+    image_placeholder,
+    learn_habits,
+)
 from gateway.config.schema import Limits
 from gateway.core.errors import InvalidRequest, Unsupported
 from gateway.core.parameters import Json
@@ -61,7 +61,7 @@ class _Variant:
     compiled: Template
     knows_developer: bool
     sampler: Sampler
-    habits: Habits
+    traits: TemplateTraits
     image_placeholder: str | None
 
 
@@ -179,12 +179,12 @@ class ChatTemplate:
         return variables
 
     def _fit(self, messages: list[Json], variant: _Variant, has_tools: bool) -> list[Json]:
-        habits = variant.habits
+        traits = variant.traits
         for message in messages:
             if message["role"] == "developer":
-                messages = repairs.rename_developer(messages, habits, variant.knows_developer)
+                messages = repairs.rename_developer(messages, traits, variant.knows_developer)
                 break
-        return repairs.repair(messages, habits, has_tools)
+        return repairs.repair(messages, traits, has_tools)
 
     def _run(self, compiled: Template, variables: Json, deadline: float, hurried: bool) -> str:
         try:
@@ -230,12 +230,12 @@ class ChatTemplate:
             return ""
 
         sampler = fitting_sampler(render)
-        habits = learn_habits(sampler, source)
+        traits = learn_habits(sampler, source)
         return _Variant(
             compiled,
             knows_developer=bool(re.search(r"""["']developer["']""", source)),
             sampler=sampler,
-            habits=habits if self._repair and not endless else Habits(),
+            traits=traits if self._repair and not endless else TemplateTraits(),
             image_placeholder=image_placeholder(render),
         )
 

@@ -70,9 +70,9 @@ class Supervisor:
             try:
                 self._config = reports.recv()
             except (EOFError, OSError):
-                self._bury(reports)
+                self._reap(reports)
 
-    def _bury(self, reports: Connection) -> None:
+    def _reap(self, reports: Connection) -> None:
         self._workers[reports].join()
         code = self._workers.pop(reports).exitcode
         reports.close()

@@ -30,7 +30,7 @@ class Templating:
 
 
 @dataclass(slots=True)
-class Job:
+class BackendRequest:
     """A request in the kind that a backend takes: with `messages`, or with a `prompt`."""
 
     fields: Json
@@ -58,7 +58,7 @@ class Decoder(Protocol):
 
 
 @dataclass(slots=True)
-class Upstream:
+class EncodedRequest:
     request: HttpRequest
     stream: bool
     decoder: Decoder
@@ -75,10 +75,10 @@ class Backend(Protocol):
     # a job gets here.
     handles: frozenset[str]
 
-    def screen(self, job: Job) -> tuple[str, ...]:
+    def screen(self, job: BackendRequest) -> tuple[str, ...]:
         """Name the fields that will be dropped, or raise `Unsupported`."""
 
-    def encode(self, job: Job) -> Upstream: ...
+    def encode(self, job: BackendRequest) -> EncodedRequest: ...
 
     def failure(self, status: int, body: bytes) -> GatewayError:
         """Whose fault an error answer is."""

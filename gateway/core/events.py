@@ -90,7 +90,7 @@ ChoiceEvent = Text | Reasoning | CallStart | Arguments | Logprobs | Finish | Ext
 Event = ChoiceEvent | Usage
 
 # None while the reader keeps up; else a future that is done when it has caught up or left.
-Backlog = asyncio.Future[None] | None
+Backpressure = asyncio.Future[None] | None
 
 
 class Stage(Protocol):
@@ -105,4 +105,4 @@ class Stage(Protocol):
 class Sink(Protocol):
     """Where an answer goes. It takes every batch, even with a backlog, and never raises."""
 
-    def write(self, events: list[Event], /) -> Backlog: ...
+    def write(self, events: list[Event], /) -> Backpressure: ...

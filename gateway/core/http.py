@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from gateway.core.errors import ReplicaError, ReplicaTimeout
-from gateway.core.events import Backlog
+from gateway.core.events import Backpressure
 
 Headers = tuple[tuple[str, str], ...]
 
@@ -36,7 +36,7 @@ class Receiver(Protocol):
     def on_head(self, status: int, headers: dict[bytes, bytes], /) -> None:
         """Header names are in lower case."""
 
-    def on_body(self, data: bytes, /) -> Backlog:
+    def on_body(self, data: bytes, /) -> Backpressure:
         """Take all the body that one read brought. A backlog pauses reading until it clears."""
 
 
@@ -75,7 +75,7 @@ class HttpResponse:
         self.status = status
         self.headers = headers
 
-    def on_body(self, data: bytes) -> Backlog:
+    def on_body(self, data: bytes) -> Backpressure:
         self.body += data
         if len(self.body) > self._max_size:
             raise ReplicaError(f"The replica's answer is larger than {self._max_size} bytes.")

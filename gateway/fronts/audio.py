@@ -8,7 +8,7 @@ from python_multipart.multipart import parse_options_header
 from gateway.core.errors import InvalidRequest
 from gateway.core.parameters import Json
 
-_MOST_PARTS = 1000
+_MAX_PARTS = 1000
 _LONGEST_HEAD = 8192
 
 
@@ -82,8 +82,8 @@ def _split(body: bytes, boundary: bytes) -> list[_Part]:
         head_end = body.find(b"\r\n\r\n", start, min(start + _LONGEST_HEAD, end + 2))
         if head_end < 0 or body[end] != ord("\r"):
             raise _malformed("a part lacks its headers, or its lines do not end in CRLF")
-        if len(parts) == _MOST_PARTS:
-            raise _malformed(f"it has more than {_MOST_PARTS} parts")
+        if len(parts) == _MAX_PARTS:
+            raise _malformed(f"it has more than {_MAX_PARTS} parts")
         head = body[start:head_end] + b"\r\n\r\n"
         parts.append(_Part(*_disposition(head), head, memoryview(body)[head_end + 4 : end]))
         start = end + 1 + len(delimiter)

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 from gateway.chat.prompting import ChatPrompt
-from gateway.core.backend import Backend, Job
+from gateway.core.backend import Backend, BackendRequest
 
 
 @dataclass(slots=True)
-class Assignment:
+class PreparedRequest:
     backend: Backend
-    job: Job
+    job: BackendRequest
     dropped: tuple[str, ...] = ()
     chat: ChatPrompt | None = None  # Set where the gateway rendered the prompt.
     echo: str = ""  # A prompt that the gateway puts before the answer.

@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import Callable
 
-from gateway.core.backend import Backend, Upstream
+from gateway.core.backend import Backend, EncodedRequest
 from gateway.core.errors import ReplicaError, ReplicaTimeout
-from gateway.core.events import Backlog, Event, Extra, Usage
+from gateway.core.events import Backpressure, Event, Extra, Usage
 from gateway.core.http import Exchange
 from gateway.core.sse import EventReader
 from gateway.generation.model import Model
@@ -41,7 +41,11 @@ class Attempt:
     )
 
     def __init__(
-        self, model: Model, lease: Lease, backend: Backend, take: Callable[[list[Event]], Backlog]
+        self,
+        model: Model,
+        lease: Lease,
+        backend: Backend,
+        take: Callable[[list[Event]], Backpressure],
     ) -> None:
         self._model = model
         self._lease = lease
@@ -51,10 +55,10 @@ class Attempt:
         self._room = model.limits.max_answer
         self._reader: EventReader | None = None
         self._body: list[bytes] = []
-        self._backlog: Backlog = None
+        self._backlog: Backpressure = None
         self._producing = False
 
-    async def run(self, upstream: Upstream) -> None:
+    async def run(self, upstream: EncodedRequest) -> None:
         """Returns at the clean end of the answer, or once `wind_down` has ended it."""
         self._stream = upstream.stream
         self._decode = upstream.decoder.decode
@@ -95,7 +99,7 @@ class Attempt:
             if b"application/json" not in content_type and b"html" not in content_type:
                 self._reader = EventReader(self._model.limits.max_event)
 
-    def on_body(self, data: bytes) -> Backlog:
+    def on_body(self, data: bytes) -> Backpressure:
         self._lease.heard()
         self._room -= len(data)
         if self._room < 0:
@@ -130,7 +134,7 @@ class Attempt:
             raise ReplicaError("The replica's answer is empty.")
         return self._decode(body)
 
-    def _deliver(self, events: list[Event]) -> Backlog:
+    def _deliver(self, events: list[Event]) -> Backpressure:
         if not events:
             return None
         if not self._producing and not all(isinstance(e, Extra | Usage) for e in events):

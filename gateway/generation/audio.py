@@ -9,7 +9,7 @@ from gateway.backends.failures import openai_failure
 from gateway.core.audio import AudioBody
 from gateway.core.capabilities import Capabilities
 from gateway.core.errors import ReplicaError, ReplicaTimeout, Unsupported
-from gateway.core.events import Backlog
+from gateway.core.events import Backpressure
 from gateway.core.http import HttpRequest
 from gateway.core.parameters import Json
 from gateway.core.record import Record
@@ -28,7 +28,7 @@ class Outlet(Protocol):
 
     def start(self, headers: dict[bytes, bytes]) -> None: ...
 
-    def write(self, data: bytes) -> Backlog: ...
+    def write(self, data: bytes) -> Backpressure: ...
 
     def end(self, data: bytes) -> None: ...
 
@@ -105,7 +105,7 @@ class _Answer(WholeResponse):
         self._idle = relay.model.config.timeouts.idle
         self._max_event = relay.model.limits.max_event
 
-    def on_body(self, data: bytes) -> Backlog:
+    def on_body(self, data: bytes) -> Backpressure:
         super().on_body(data)
         content_type = self.headers.get(b"content-type", b"")
         if self.status != 200 or content_type.startswith(_WHOLE):

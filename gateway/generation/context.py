@@ -11,14 +11,17 @@ from gateway.chat.tokenizer import Tokenizer
 from gateway.core.errors import ContextOverflow, InvalidRequest
 from gateway.core.parameters import Prompt
 from gateway.core.requests import TextRequest
-from gateway.generation.assignment import Assignment
+from gateway.generation.assignment import PreparedRequest
 from gateway.generation.model import Model
 
 _BYTES_A_TOKEN = 3  # A cautious guess, for when there is no tokenizer.
 
 
 def fit_context(
-    model: Model, request: TextRequest, assignment: Assignment, render: Callable[[], ChatPrompt]
+    model: Model,
+    request: TextRequest,
+    assignment: PreparedRequest,
+    render: Callable[[], ChatPrompt],
 ) -> None:
     job, backend = assignment.job, assignment.backend
     context = model.context_length((backend.capabilities,))
@@ -54,7 +57,7 @@ def count_prompt(tokenizer: Tokenizer, prompt: Prompt | ChatPrompt) -> int:
 
 
 def _may_overflow(
-    request: TextRequest, assignment: Assignment, context: int, relayed: bool
+    request: TextRequest, assignment: PreparedRequest, context: int, relayed: bool
 ) -> bool:
     if assignment.chat:
         text = assignment.chat.text
@@ -74,7 +77,7 @@ def _may_overflow(
 def _longest_prompt(
     tokenizer: Tokenizer,
     request: TextRequest,
-    assignment: Assignment,
+    assignment: PreparedRequest,
     render: Callable[[], ChatPrompt],
 ) -> int | None:
     if request.kind == "completion":
@@ -86,7 +89,7 @@ def _longest_prompt(
 
 
 def _limit(
-    model: Model, request: TextRequest, assignment: Assignment, context: int | None
+    model: Model, request: TextRequest, assignment: PreparedRequest, context: int | None
 ) -> int | None:
     """Completions routes stop after 16 tokens by default, and some refuse too high a limit."""
     asked, counted = request.max_tokens, assignment.prompt_tokens
@@ -113,7 +116,10 @@ def _kept_tokens(request: TextRequest, context: int | None) -> int:
 
 
 def _truncate(
-    tokenizer: Tokenizer | None, request: TextRequest, assignment: Assignment, context: int | None
+    tokenizer: Tokenizer | None,
+    request: TextRequest,
+    assignment: PreparedRequest,
+    context: int | None,
 ) -> None:
     """Keep the last tokens, as vLLM does."""
     job = assignment.job

@@ -18,7 +18,7 @@ from gateway.core.errors import (
     ReplicaTimeout,
     Unsupported,
 )
-from gateway.core.events import Backlog
+from gateway.core.events import Backpressure
 from gateway.core.http import HttpRequest, HttpResponse, Receiver
 from gateway.core.record import Record
 from gateway.generation.failover import run_with_failover
@@ -161,7 +161,7 @@ class WholeResponse(HttpResponse):
         self.lease.heard()
         super().on_head(status, headers)
 
-    def on_body(self, data: bytes) -> Backlog:
+    def on_body(self, data: bytes) -> Backpressure:
         self.lease.heard()
         self._room -= len(data)
         if self._room < 0:

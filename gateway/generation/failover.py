@@ -5,16 +5,16 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
-from gateway.core.concealing import conceal
 from gateway.core.errors import InvalidRequest, Outcome, ReplicaError, Unavailable
 from gateway.core.record import Record
+from gateway.core.redaction import redact
 from gateway.routing.pool import Lease, Pool, Replica
 
 # A request that breaks replicas must not get to break them all.
-_MOST_FAILURES = 3
+_MAX_FAILURES = 3
 
 
-class Work(Protocol):
+class UpstreamTask(Protocol):
     tried: list[Replica]
 
     @property
@@ -36,7 +36,7 @@ class Work(Protocol):
 
 
 async def run_with_failover(
-    pool: Pool, work: Work, record: Record, has_fallback: Callable[[], bool] | None = None
+    pool: Pool, work: UpstreamTask, record: Record, has_fallback: Callable[[], bool] | None = None
 ) -> None:
     """While `has_fallback()`, it fails sooner than wait at a replica that is frozen or stalled."""
     failures = 0
@@ -50,7 +50,7 @@ async def run_with_failover(
         try:
             await work.run(lease)
         except ReplicaError as error:
-            conceal(error, lease.replica.endpoint)
+            redact(error, lease.replica.endpoint)
             lease.release(error.outcome, error.summary)
             work.tried.append(lease.replica)
             recoveries[lease.replica] = lease.replica.health.recoveries
@@ -62,13 +62,13 @@ async def run_with_failover(
             if len(work.tried) < tried:
                 failures = min(failures, len(work.tried))
             work.tried[:] = [old for old in work.tried if not _has_come_back(old, recoveries)]
-            if failures >= _MOST_FAILURES or not pool.has_other(work):
+            if failures >= _MAX_FAILURES or not pool.has_other(work):
                 raise
             if not pool.may_retry(error.outcome, lease):
                 raise
             record.retries += not work.committed
         except InvalidRequest as error:
-            conceal(error, lease.replica.endpoint)
+            redact(error, lease.replica.endpoint)
             raise
         else:
             lease.release(Outcome.ANSWERED)
@@ -82,7 +82,7 @@ def _has_come_back(replica: Replica, recoveries: dict[Replica, int]) -> bool:
     return health.healthy and health.recoveries > recoveries.get(replica, health.recoveries)
 
 
-async def _wait_for_lease(pool: Pool, work: Work, record: Record) -> Lease:
+async def _wait_for_lease(pool: Pool, work: UpstreamTask, record: Record) -> Lease:
     began = time.monotonic()
     record.waiting = True
     waited = asyncio.Event()  # Stays clear if the pool refuses at once.

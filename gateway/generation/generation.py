@@ -3,14 +3,14 @@
 from collections.abc import Callable
 
 from gateway.core.errors import ReplicaError, Unavailable
-from gateway.core.events import Backlog, Event, Sink
+from gateway.core.events import Backpressure, Event, Sink
 from gateway.core.record import Record
 from gateway.core.requests import TextRequest
 from gateway.generation.choice import Choice
 from gateway.generation.concurrency import all_or_first_error
 from gateway.generation.failover import run_with_failover
 from gateway.generation.model import Model
-from gateway.generation.part import Part
+from gateway.generation.part import ChoiceGroup
 from gateway.generation.translation import Translation
 from gateway.generation.usage import UsageTally
 
@@ -58,7 +58,7 @@ class Generation:
         if self._held:
             self._sink.write(self._held)
 
-    async def plan(self) -> list[Part]:
+    async def plan(self) -> list[ChoiceGroup]:
         """One part, unless a replica lacks `n` or prompt lists."""
         n = self._request.n
         choices = [Choice(index) for index in range(n * self._prompts)]
@@ -67,7 +67,7 @@ class Generation:
             return [self._part(self._whole, choices)]
         return [await self._part_for(choice) for choice in choices]
 
-    def write(self, events: list[Event]) -> Backlog:
+    def write(self, events: list[Event]) -> Backpressure:
         """An unstreamed answer is held to the end, so that a fallback can still replace it."""
         if not self._request.stream:
             self._held += events
@@ -75,7 +75,7 @@ class Generation:
         self.has_written = True
         return self._sink.write(events)
 
-    async def _run(self, part: Part) -> None:
+    async def _run(self, part: ChoiceGroup) -> None:
         failure = None
         may_fall_back = self._may_fall_back if self._has_fallback else None
         try:
@@ -92,7 +92,7 @@ class Generation:
         return not self.has_written and self._has_fallback is not None and self._has_fallback()
 
     async def _finish_one_by_one(
-        self, choices: list[Choice], shared: Part, failure: ReplicaError | None
+        self, choices: list[Choice], shared: ChoiceGroup, failure: ReplicaError | None
     ) -> None:
         """For choices that a replica left out, or was in the middle of when it failed."""
         if self._request.fields.get("prompt_embeds"):
@@ -114,7 +114,7 @@ class Generation:
             bool(backends) and all(needed <= backend.handles for backend in backends)
         )
 
-    async def _part_for(self, choice: Choice) -> Part:
+    async def _part_for(self, choice: Choice) -> ChoiceGroup:
         request, number = self._request, choice.index // self._request.n
         translation = self._whole if self._prompts == 1 else self._singles.get(number)
         if translation is None:
@@ -125,5 +125,5 @@ class Generation:
         await translation.prepare()
         return self._part(translation, [choice])
 
-    def _part(self, translation: Translation, choices: list[Choice]) -> Part:
-        return Part(translation, choices, self._tally, self._record, self)
+    def _part(self, translation: Translation, choices: list[Choice]) -> ChoiceGroup:
+        return ChoiceGroup(translation, choices, self._tally, self._record, self)

@@ -4,12 +4,21 @@ from dataclasses import replace
 
 from gateway.backends.engines import ENGINES, Engine
 from gateway.backends.failures import mentions_missing_template
-from gateway.core.backend import Job
+from gateway.core.backend import BackendRequest
 from gateway.core.errors import DamagedStream, InvalidRequest, NoChatTemplate, ReplicaError
-from gateway.core.events import Backlog, ChoiceEvent, Event, Extra, Finish, Logprobs, Sink, Usage
+from gateway.core.events import (
+    Backpressure,
+    ChoiceEvent,
+    Event,
+    Extra,
+    Finish,
+    Logprobs,
+    Sink,
+    Usage,
+)
 from gateway.core.parameters import is_neutral
 from gateway.core.record import Record
-from gateway.generation.assignment import Assignment
+from gateway.generation.assignment import PreparedRequest
 from gateway.generation.attempt import Attempt, Overdue
 from gateway.generation.choice import Choice
 from gateway.generation.translation import Translation
@@ -26,7 +35,7 @@ _UNSOUND_TO_RESUME = (
 )
 
 
-class Part:
+class ChoiceGroup:
     """Until its first content goes to the sink it can start afresh; after that, only resume."""
 
     __slots__ = (
@@ -62,7 +71,7 @@ class Part:
         self._committed = choices[0].seen
         self._held: list[Event] = []
         self._reported: Usage | None = None
-        self._assignment: Assignment | None = None
+        self._assignment: PreparedRequest | None = None
 
     @property
     def refusal(self) -> InvalidRequest | None:
@@ -79,7 +88,7 @@ class Part:
     def affinity(self) -> bytes:
         return affinity_key(self.translation.request)
 
-    def job(self, assignment: Assignment) -> Job:
+    def job(self, assignment: PreparedRequest) -> BackendRequest:
         """The assignment's job, cut down to this part's choices and to what is left to generate."""
         choice, job = self.choices[0], assignment.job
         if len(self.choices) > 1 or (self._n == 1 and not self._committed):
@@ -146,7 +155,9 @@ class Part:
     def committed(self) -> bool:
         return self._committed
 
-    async def _attempt_with(self, assignment: Assignment, job: Job, lease: Lease) -> None:
+    async def _attempt_with(
+        self, assignment: PreparedRequest, job: BackendRequest, lease: Lease
+    ) -> None:
         self._assignment, self._reported = assignment, None
         if assignment.dropped:
             self._record.note_dropped(assignment.dropped)
@@ -174,7 +185,7 @@ class Part:
             raise ReplicaError("The replica's stream ended before the answer did.")
         return await self._conclude(job)
 
-    def _take(self, events: list[Event]) -> Backlog:
+    def _take(self, events: list[Event]) -> Backpressure:
         passed: list[Event] = []
         for event in events:
             if isinstance(event, Usage):
@@ -217,7 +228,7 @@ class Part:
         request = self.translation.request
         return len(self.choices) == request.n == 1 and not self.choices[0].text
 
-    async def _conclude(self, job: Job) -> None:
+    async def _conclude(self, job: BackendRequest) -> None:
         """Settle the counts, and the finish reason where the replica gives none."""
         reported, events = self._reported, self._held
         # A server that ignores `n` or a prompt list leaves choices untouched, for another part.
@@ -255,11 +266,11 @@ def _is_preamble(event: Event) -> bool:
     return isinstance(event, Usage | Logprobs)
 
 
-def _engine(assignment: Assignment) -> Engine:
+def _engine(assignment: PreparedRequest) -> Engine:
     return ENGINES.get(assignment.backend.capabilities.engine, ENGINES["generic"])
 
 
-def _can_resume(assignment: Assignment) -> bool:
+def _can_resume(assignment: PreparedRequest) -> bool:
     fields = assignment.job.fields
     prompt = fields.get("prompt")
     is_text = isinstance(prompt, str) or (isinstance(prompt, list) and isinstance(prompt[0], str))

@@ -5,12 +5,12 @@ from gateway.chat.prompting import ChatPrompt
 from gateway.chat.repairs import for_unseen_template
 from gateway.chat.stops import StopMatcher
 from gateway.chat.template import RenderTooSlow
-from gateway.core.backend import Backend, Job
+from gateway.core.backend import Backend, BackendRequest
 from gateway.core.errors import InvalidRequest, Unsupported
 from gateway.core.events import Stage
 from gateway.core.parameters import CONVERSATION, ChatOnly, Json, Prompt
 from gateway.core.requests import TextRequest
-from gateway.generation.assignment import Assignment
+from gateway.generation.assignment import PreparedRequest
 from gateway.generation.concurrency import LARGE
 from gateway.generation.context import fit_context
 from gateway.generation.model import Model
@@ -36,7 +36,7 @@ class Translation:
         if named and named in model.adapters():
             self.adapter = named
         self.refusal: InvalidRequest | None = None
-        self._assignments: dict[Backend, Assignment | None] = {}
+        self._assignments: dict[Backend, PreparedRequest | None] = {}
         self._chat: ChatPrompt | None = None
         self._deadline: float | None = None
 
@@ -56,7 +56,7 @@ class Translation:
     def backends(self) -> set[Backend]:
         return {b for replica in self.model.pool.replicas if (b := self._backend_of(replica))}
 
-    def assignment(self, replica: Replica) -> Assignment | None:
+    def assignment(self, replica: Replica) -> PreparedRequest | None:
         backend = self._backend_of(replica)
         if backend is None:
             return None
@@ -64,7 +64,7 @@ class Translation:
             self._prepare({backend})
         return self._assignments[backend]
 
-    def stages(self, assignment: Assignment, choice: int) -> list[Stage]:
+    def stages(self, assignment: PreparedRequest, choice: int) -> list[Stage]:
         """What one choice's events pass through on their way to the client."""
         stages: list[Stage] = []
         fields = self.request.fields
@@ -111,11 +111,11 @@ class Translation:
             except InvalidRequest as error:
                 self._assignments[backend], self.refusal = None, error
 
-    def _translate(self, backend: Backend) -> Assignment:
+    def _translate(self, backend: Backend) -> PreparedRequest:
         request = self.request
-        job = Job(request.fields, request.api, request.stream, self.adapter)
+        job = BackendRequest(request.fields, request.api, request.stream, self.adapter)
         job.continuous_usage = request.continuous_usage
-        assignment = Assignment(backend, job)
+        assignment = PreparedRequest(backend, job)
         if request.api == "triton" and "lora_name" in job.fields:
             self._screen_adapter(assignment)
         if request.kind == "completion":
@@ -133,7 +133,7 @@ class Translation:
         assignment.dropped += backend.screen(job)
         return assignment
 
-    def _chat_as_prompt(self, assignment: Assignment) -> None:
+    def _chat_as_prompt(self, assignment: PreparedRequest) -> None:
         given, job = self.request.fields, assignment.job
         if not _NOT_FOR_A_PROMPT.isdisjoint(given):
             unhonoured = (name for name in given if name in _NOT_FOR_A_PROMPT)
@@ -154,7 +154,7 @@ class Translation:
             named = {"name": "tool_call", "schema": schema}
             fields["response_format"] = {"type": "json_schema", "json_schema": named}
 
-    def _screen_adapter(self, assignment: Assignment) -> None:
+    def _screen_adapter(self, assignment: PreparedRequest) -> None:
         """OpenAI servers list their adapters as models. Triton lists none, and takes the name."""
         name = assignment.job.fields["lora_name"]
         if name == self.adapter:
@@ -164,7 +164,7 @@ class Translation:
                 f"The model '{self.model.name}' has no LoRA adapter '{name}'.", param="lora_name"
             )
 
-    def _screen_prompts(self, assignment: Assignment) -> None:
+    def _screen_prompts(self, assignment: PreparedRequest) -> None:
         request, job, backend = self.request, assignment.job, assignment.backend
         prompts = request.prompts
         if len(prompts) > 1 and "prompts" not in backend.handles:
@@ -183,7 +183,7 @@ class Translation:
             assignment.echo = self._as_text(prompts[0]) if prompts else ""
             job.fields = _without(job.fields, "echo")
 
-    def _prompt_as_chat(self, assignment: Assignment) -> None:
+    def _prompt_as_chat(self, assignment: PreparedRequest) -> None:
         given = assignment.job.fields
         unhonoured = (name for name in given if name in _NOT_FOR_CHAT)
         assignment.dropped += drop_or_refuse(given, unhonoured, "a server with only a chat route")

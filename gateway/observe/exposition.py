@@ -12,7 +12,7 @@ from prometheus_client.utils import floatToGoString
 
 from gateway.core.parameters import Json
 from gateway.observe.merge import ServerView
-from gateway.observe.tally import Counter, Histogram
+from gateway.observe.metrics import Counter, Histogram
 
 
 def expose(view: ServerView) -> tuple[bytes, str]:
@@ -24,7 +24,7 @@ class _ViewCollector(Collector):
         self._view = view
 
     def collect(self) -> Iterator[Metric]:
-        for name, family in self._view.tally.families.items():
+        for name, family in self._view.metrics.families.items():
             if isinstance(family, Counter):
                 yield _counter(f"gateway_{name}", family)
             else:

@@ -11,8 +11,8 @@ import orjson
 from gateway.config.observe import LogConfig
 from gateway.core.parameters import Json
 from gateway.core.record import Record
+from gateway.observe.metrics import error_code
 from gateway.observe.output import LineWriter, standard_output
-from gateway.observe.tally import error_code
 
 _ENCODING = orjson.OPT_APPEND_NEWLINE | orjson.OPT_UTC_Z
 _MAX_CLIENT_TEXT = 200

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from gateway.core.parameters import Json
-from gateway.observe.tally import Tally
+from gateway.observe.metrics import Metrics
 from gateway.observe.workers import Snapshot
 
 
 @dataclass(frozen=True, slots=True)
 class ServerView:
     status: Json
-    tally: Tally
+    metrics: Metrics
     workers: int
     in_flight: int
     dropped_lines: int
@@ -23,16 +23,16 @@ class ServerView:
 
 def merge(snapshots: list[Snapshot]) -> ServerView:
     """The first snapshot is the asking worker's, and decides which models there are."""
-    tally = Tally()
+    metrics = Metrics()
     for snapshot in snapshots:
-        tally.merge(snapshot.tally)
+        metrics.merge(snapshot.metrics)
     living = [snapshot for snapshot in snapshots if snapshot.alive]
     dead = [snapshot for snapshot in snapshots if not snapshot.alive]
     return ServerView(
         status=_status(
             [snapshot.status for snapshot in living], [snapshot.status for snapshot in dead]
         ),
-        tally=tally,
+        metrics=metrics,
         workers=len(living),
         in_flight=sum(snapshot.in_flight for snapshot in living),
         dropped_lines=sum(snapshot.dropped_lines for snapshot in snapshots),

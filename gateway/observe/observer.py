@@ -12,8 +12,8 @@ from gateway.core.record import CacheStatus, Record
 from gateway.observe.exposition import expose
 from gateway.observe.logs import request_lines
 from gateway.observe.merge import ServerView, merge
+from gateway.observe.metrics import Metrics
 from gateway.observe.output import standard_output
-from gateway.observe.tally import Tally
 from gateway.observe.workers import Snapshot, Workers
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ class Observer:
         self._earlier_edits = {"reloads": 0, "failures": 0}
         self._counted_refusal: str | None = None
         self._output = standard_output()
-        self._tally = Tally()
+        self._metrics = Metrics()
         self._in_flight = 0
         self._batch: list[Record] = []
         self._timer: asyncio.TimerHandle | None = None
@@ -73,7 +73,7 @@ class Observer:
         self._tracing = bool(endpoint)
         self._logging = config.log.requests
         for model in config.models:
-            self._tally.expect(model)
+            self._metrics.expect(model)
 
     async def start(self) -> None:
         if self._run_folder is None:
@@ -125,7 +125,7 @@ class Observer:
         return view.status | {
             "workers": view.workers,
             "in_flight": view.in_flight,
-            "totals": _totals(view.tally),
+            "totals": _totals(view.metrics),
         }
 
     def _settle(self) -> None:
@@ -134,7 +134,7 @@ class Observer:
         self._timer.cancel()
         batch, self._batch, self._timer = self._batch, [], None
         for record in batch:
-            self._tally.count(record)
+            self._metrics.count(record)
         if self._logging:
             self._output.write(request_lines(batch))
 
@@ -148,19 +148,21 @@ class Observer:
             self._counted_refusal = None
         edits = {name: config[name] + count for name, count in self._earlier_edits.items()}
         status = status | {"config": config | edits}
-        return Snapshot(status, self._tally.dump(), self._in_flight, self._output.dropped)
+        return Snapshot(status, self._metrics.dump(), self._in_flight, self._output.dropped)
 
     async def _view(self) -> ServerView:
         return merge(await self._workers.everyone() if self._workers else [self._snapshot()])
 
 
-def _totals(tally: Tally) -> Json:
+def _totals(metrics: Metrics) -> Json:
     return {
-        "requests": tally.requests.total(),
-        "errors": tally.errors.total(),
-        "prompt_tokens": tally.tokens.total(type="prompt"),
-        "completion_tokens": tally.tokens.total(type="completion"),
-        "cache": {name: tally.cache_requests.total(result=name) for name in get_args(CacheStatus)},
-        "duration": tally.request_duration_seconds.total(),
-        "first_token": tally.time_to_first_token_seconds.total(),
+        "requests": metrics.requests.total(),
+        "errors": metrics.errors.total(),
+        "prompt_tokens": metrics.tokens.total(type="prompt"),
+        "completion_tokens": metrics.tokens.total(type="completion"),
+        "cache": {
+            name: metrics.cache_requests.total(result=name) for name in get_args(CacheStatus)
+        },
+        "duration": metrics.request_duration_seconds.total(),
+        "first_token": metrics.time_to_first_token_seconds.total(),
     }

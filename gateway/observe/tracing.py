@@ -13,7 +13,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from gateway.core.parameters import Json
 from gateway.core.record import Record
-from gateway.observe.tally import error_code
+from gateway.observe.metrics import error_code
 
 _NAME = "inference-gateway"
 # Any other route is an operation of its own name.

@@ -31,7 +31,7 @@ class Snapshot:
     """One worker's numbers at one moment."""
 
     status: Json
-    tally: Json
+    metrics: Json
     in_flight: int
     dropped_lines: int
     taken: float = field(default_factory=time.monotonic)

@@ -6,12 +6,12 @@ from gateway import pipeline
 from gateway.core.errors import InvalidRequest
 from gateway.core.parameters import Json
 from gateway.generation.model import Model
-from gateway.routes.call import Call
+from gateway.routes.call import HttpCall
 
 BYTES_A_TOKEN = 4
 
 
-def model_name(call: Call, given: object) -> str:
+def model_name(call: HttpCall, given: object) -> str:
     """vLLM's clients may leave the name out, which is clear enough where there is one model."""
     if given is None and len(call.runtime.models) == 1:
         return next(iter(call.runtime.models))
@@ -21,7 +21,7 @@ def model_name(call: Call, given: object) -> str:
     return given
 
 
-async def admit(call: Call, name: str) -> tuple[Model, str | None]:
+async def admit(call: HttpCall, name: str) -> tuple[Model, str | None]:
     """The model, with its files loaded, and the adapter."""
     model, adapter = await pipeline.admit(call.runtime, call.caller, name, call.record)
     if not model.usable:
@@ -29,7 +29,7 @@ async def admit(call: Call, name: str) -> tuple[Model, str | None]:
     return model, adapter
 
 
-def settle(call: Call, model: Model, fields: Json, suits: Callable[[str], bool]) -> Json:
+def settle(call: HttpCall, model: Model, fields: Json, suits: Callable[[str], bool]) -> Json:
     """The fields without the model's `drop_params`, and with those of its `defaults` that suit."""
     config = model.config
     call.record.dropped = tuple(name for name in config.drop_params if fields.get(name) is not None)

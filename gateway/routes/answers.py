@@ -3,10 +3,10 @@
 import asyncio
 import time
 
-from gateway.core.events import Backlog, Event, Finish, Usage
+from gateway.core.events import Backpressure, Event, Finish, Usage
 from gateway.core.reply import collect
 from gateway.fronts.base import Encoder
-from gateway.routes.call import Call
+from gateway.routes.call import HttpCall
 
 _EVENT_STREAM = b"text/event-stream; charset=utf-8"
 # These keep proxies in front from buffering or compressing the stream.
@@ -16,7 +16,7 @@ STREAM_HEADERS = [(b"cache-control", b"no-cache, no-transform"), (b"x-accel-buff
 class WholeAnswer:
     __slots__ = ("_call", "_encoder", "_events")
 
-    def __init__(self, call: Call, encoder: Encoder) -> None:
+    def __init__(self, call: HttpCall, encoder: Encoder) -> None:
         self._call = call
         self._encoder = encoder
         self._events: list[Event] = []
@@ -25,7 +25,7 @@ class WholeAnswer:
     def pieces(self) -> int:
         return len(self._events)
 
-    def write(self, events: list[Event]) -> Backlog:
+    def write(self, events: list[Event]) -> Backpressure:
         self._events += events
         return None
 
@@ -46,7 +46,7 @@ class StreamedAnswer:
 
     __slots__ = ("_call", "_encoder", "_interval", "_last_write", "_record", "_timer", "pieces")
 
-    def __init__(self, call: Call, encoder: Encoder) -> None:
+    def __init__(self, call: HttpCall, encoder: Encoder) -> None:
         self.pieces = 0
         self._call = call
         self._record = call.record
@@ -55,7 +55,7 @@ class StreamedAnswer:
         self._last_write = call.record.started
         self._timer = asyncio.get_running_loop().call_later(self._interval, self._on_timer)
 
-    def write(self, events: list[Event]) -> Backlog:
+    def write(self, events: list[Event]) -> Backpressure:
         record = self._record
         if not record.first_token:
             record.first_token = time.monotonic()
@@ -70,7 +70,7 @@ class StreamedAnswer:
 
     def finish(self) -> None:
         self._start()
-        self._call.wire.end(self._encoder.finish())
+        self._call.writer.end(self._encoder.finish())
 
     def close(self) -> None:
         self._timer.cancel()
@@ -79,12 +79,12 @@ class StreamedAnswer:
         if not self._call.streaming:
             self._call.start_stream(_EVENT_STREAM, STREAM_HEADERS, self._encoder.fail)
 
-    def _send(self, data: bytes) -> Backlog:
+    def _send(self, data: bytes) -> Backpressure:
         call = self._call
         if not call.streaming:
             self._start()
         self._last_write = time.monotonic()
-        return call.wire.write(data)
+        return call.writer.write(data)
 
     def _on_timer(self) -> None:
         pause = self._last_write + self._interval - time.monotonic()

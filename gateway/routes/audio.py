@@ -7,7 +7,7 @@ import orjson
 
 from gateway.core.audio import AudioBody
 from gateway.core.errors import GatewayError
-from gateway.core.events import Backlog
+from gateway.core.events import Backpressure
 from gateway.core.sse import encode_event
 from gateway.fronts import audio, openai
 from gateway.generation.audio import EVENTS, AudioRelay
@@ -15,13 +15,13 @@ from gateway.generation.model import Model
 from gateway.pipeline import POOL_FAILURES, fall_back, fallbacks_of
 from gateway.routes.admission import BYTES_A_TOKEN, admit, model_name, settle
 from gateway.routes.answers import STREAM_HEADERS
-from gateway.routes.call import Call
+from gateway.routes.call import HttpCall
 from gateway.routes.route import Route, with_and_without_v1
-from gateway.web.wire import Headers
+from gateway.web.writer import Headers
 
 
 class _Outlet:
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: HttpCall) -> None:
         self._call = call
         self.text_size = 0  # Of a transcript.
 
@@ -35,12 +35,12 @@ class _Outlet:
         self._call.record.first_token = time.monotonic()
         self._call.start_stream(content_type, STREAM_HEADERS + _file_name(headers), error_event)
 
-    def write(self, data: bytes) -> Backlog:
+    def write(self, data: bytes) -> Backpressure:
         self.text_size += len(data)
-        return self._call.wire.write(data)
+        return self._call.writer.write(data)
 
     def end(self, data: bytes) -> None:
-        self._call.wire.end(data)
+        self._call.writer.end(data)
 
 
 def _content_type(headers: dict[bytes, bytes]) -> bytes:
@@ -55,14 +55,14 @@ def _error_event(error: GatewayError) -> bytes:
     return encode_event(orjson.dumps(openai.error_body(error)))
 
 
-async def _read(call: Call) -> AudioBody:
+async def _read(call: HttpCall) -> AudioBody:
     content_type = call.headers.get(b"content-type", b"")
     if audio.is_form(content_type):
         return audio.Form(content_type, await call.body())
     return audio.JsonBody(await call.json())
 
 
-async def _serve(action: str, call: Call) -> None:
+async def _serve(action: str, call: HttpCall) -> None:
     body, record, outlet = await _read(call), call.record, _Outlet(call)
     model, adapter = await admit(call, model_name(call, body.fields.get("model")))
     streams = str(body.fields.get("stream")).lower() in ("true", "1")

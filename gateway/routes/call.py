@@ -19,17 +19,17 @@ from gateway.core.record import Record
 from gateway.fronts.parsing import parse_object
 from gateway.service import Service
 from gateway.web.body import decompress, receive_body, too_large
-from gateway.web.wire import Headers, Wire
+from gateway.web.writer import Headers, ResponseWriter
 
 JSON = b"application/json"
 
 _REQUEST_ID = re.compile(rb"[ -~]{1,256}")
 _TRACEPARENT = re.compile(rb"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}[!-~]{0,200}")
 # Proxies refuse responses with large headers, and clients choose the names of dropped fields.
-_MOST_DROPPED_BYTES = 2000
+_MAX_DROPPED_BYTES = 2000
 
 
-class Call:
+class HttpCall:
     __slots__ = (
         "_error_event",
         "_receive",
@@ -41,18 +41,18 @@ class Call:
         "service",
         "size",
         "streaming",
-        "wire",
+        "writer",
     )
 
     caller: Caller
 
     def __init__(
-        self, service: Service, route: str, scope: Scope, receive: Receive, wire: Wire
+        self, service: Service, route: str, scope: Scope, receive: Receive, writer: ResponseWriter
     ) -> None:
         self.service = service
         self.runtime = service.runtime  # The same throughout, whatever is reloaded meanwhile.
         self.scope = scope
-        self.wire = wire
+        self.writer = writer
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.size = 0  # Of the body, once it is read.
         self.streaming = False
@@ -85,7 +85,7 @@ class Call:
         """From here on, a client that leaves cancels the request's task."""
         config = self.runtime.config
         limit = config.server.max_body
-        body = self.wire.whole_body()
+        body = self.writer.whole_body()
         if body is None:
             body = await receive_body(
                 self._receive, self.headers, limit, config.limits.request_time
@@ -95,7 +95,7 @@ class Call:
         if encoding := self.headers.get(b"content-encoding"):
             body = await decompress(body, encoding, limit)
         self.size = len(body)
-        self.wire.cancel_on_leave()
+        self.writer.cancel_on_leave()
         return body
 
     async def json(self) -> Json:
@@ -109,7 +109,7 @@ class Call:
         extra: Headers | None = None,
     ) -> None:
         self.record.status = status
-        self.wire.respond(status, self._response_headers(content_type, extra), body)
+        self.writer.respond(status, self._response_headers(content_type, extra), body)
 
     def respond_json(self, value: object, status: int = 200) -> None:
         self.respond(orjson.dumps(value), status)
@@ -120,16 +120,16 @@ class Call:
         extra: Headers | None,
         error_event: Callable[[GatewayError], bytes] | None,
     ) -> None:
-        """Go on with `wire`. A failure from now on is an `error_event`, or a cut connection."""
+        """Go on with `writer`. A failure from now on is an `error_event`, or a cut connection."""
         self.streaming, self._error_event, self.record.status = True, error_event, 200
-        self.wire.start(200, self._response_headers(content_type, extra))
+        self.writer.start(200, self._response_headers(content_type, extra))
 
     def fail(self, error: GatewayError, error_body: Callable[[GatewayError], Json]) -> None:
         self.record.error = error
         if self._error_event:
-            self.wire.end(self._error_event(error))
+            self.writer.end(self._error_event(error))
         elif self.streaming:
-            self.wire.cut()
+            self.writer.cut()
         else:
             self.respond(orjson.dumps(error_body(error)), error.status, JSON, _advice(error))
 
@@ -170,6 +170,6 @@ def _own_name(name: str) -> bytes:
 
 def _field_names(names: tuple[str, ...]) -> bytes:
     listed = ", ".join(quote(name[:100], safe="[]") or '""' for name in names).encode()
-    if len(listed) <= _MOST_DROPPED_BYTES:
+    if len(listed) <= _MAX_DROPPED_BYTES:
         return listed
-    return listed[:_MOST_DROPPED_BYTES].rpartition(b", ")[0] + b", ..."
+    return listed[:_MAX_DROPPED_BYTES].rpartition(b", ")[0] + b", ..."

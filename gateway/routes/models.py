@@ -6,11 +6,11 @@ from gateway.core.errors import Unavailable
 from gateway.core.parameters import Json
 from gateway.fronts import triton
 from gateway.generation.model import Model
-from gateway.routes.call import Call
+from gateway.routes.call import HttpCall
 from gateway.routes.route import GET, Route, with_and_without_v1
 
 
-async def _list(call: Call) -> None:
+async def _list(call: HttpCall) -> None:
     await call.runtime.until_probed()
     names = call.runtime.names(call.caller)
     listing: Json = {"object": "list", "data": [_entry(call, *item) for item in names.items()]}
@@ -20,11 +20,11 @@ async def _list(call: Call) -> None:
     call.respond_json(listing)
 
 
-async def _retrieve(call: Call) -> None:
+async def _retrieve(call: HttpCall) -> None:
     call.respond_json(_entry(call, *await _named_in_path(call)))
 
 
-def _entry(call: Call, name: str, model: Model) -> Json:
+def _entry(call: HttpCall, name: str, model: Model) -> Json:
     created = int(call.service.started_at)
     entry = {
         "id": name,
@@ -46,7 +46,7 @@ def _entry(call: Call, name: str, model: Model) -> Json:
     }
 
 
-async def _triton_metadata(call: Call) -> None:
+async def _triton_metadata(call: HttpCall) -> None:
     name, _ = await _named_in_path(call)
     inputs = {
         "text_input": "BYTES",
@@ -69,7 +69,7 @@ async def _triton_metadata(call: Call) -> None:
     )
 
 
-async def _triton_ready(call: Call) -> None:
+async def _triton_ready(call: HttpCall) -> None:
     name, model = await _named_in_path(call)
     replicas = [replica for replica in model.pool.replicas if replica.config.weight]
     if model.error or not any(replica.status()["healthy"] for replica in replicas):
@@ -77,7 +77,7 @@ async def _triton_ready(call: Call) -> None:
     call.respond(b"")
 
 
-async def _named_in_path(call: Call) -> tuple[str, Model]:
+async def _named_in_path(call: HttpCall) -> tuple[str, Model]:
     name = call.path_parameter("model")
     model, _ = await call.runtime.find(name, call.caller)
     await model.probed.wait()

@@ -5,15 +5,15 @@ from functools import partial
 from gateway.core.errors import InvalidRequest, ModelNotFound
 from gateway.explaining import decode_any, explain
 from gateway.observe.page import admin_page
-from gateway.routes.call import Call
+from gateway.routes.call import HttpCall
 from gateway.routes.route import GET, POST, Route
 
 
-async def _live(call: Call) -> None:
+async def _live(call: HttpCall) -> None:
     call.respond_json({"status": "ok"})
 
 
-async def _ready(call: Call) -> None:
+async def _ready(call: HttpCall) -> None:
     service = call.service
     if service.ready:
         call.respond_json({"status": "ready"})
@@ -21,12 +21,12 @@ async def _ready(call: Call) -> None:
         call.respond_json({"status": "shutting down" if service.draining else "starting"}, 503)
 
 
-async def _metrics(call: Call) -> None:
+async def _metrics(call: HttpCall) -> None:
     body, content_type = await call.service.observer.metrics()
     call.respond(body, content_type=content_type.encode())
 
 
-async def _page(call: Call) -> None:
+async def _page(call: HttpCall) -> None:
     if not call.scope["path"].endswith("/"):
         # Relative, like the page's own links, so that it works under a proxy's path prefix.
         call.respond(b"", 307, extra=[(b"location", b"admin/")])
@@ -36,16 +36,16 @@ async def _page(call: Call) -> None:
     call.respond(html, 200, content_type, [(k.encode(), v.encode()) for k, v in headers.items()])
 
 
-async def _status(call: Call) -> None:
+async def _status(call: HttpCall) -> None:
     call.respond_json(await call.service.observer.overview())
 
 
-async def _explain(call: Call) -> None:
+async def _explain(call: HttpCall) -> None:
     request = decode_any(await call.json(), call.query().get("api"), call.runtime.config.limits)
     call.respond_json(await explain(call.runtime, call.caller, request))
 
 
-async def _clear_cache(call: Call) -> None:
+async def _clear_cache(call: HttpCall) -> None:
     query = call.query()
     model = query.pop("model", None)
     # A misspelt parameter must not widen the request to every model.

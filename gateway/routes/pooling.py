@@ -11,7 +11,7 @@ from gateway.fronts import pooling
 from gateway.generation.concurrency import off_loop_if_large
 from gateway.generation.pooling import Pooling
 from gateway.routes.admission import BYTES_A_TOKEN, admit, model_name, settle
-from gateway.routes.call import Call
+from gateway.routes.call import HttpCall
 from gateway.routes.route import Route, with_and_without_v1
 
 _FOR_GENERATING = KNOWN - {
@@ -33,7 +33,7 @@ def _suits(task: Task, name: str) -> bool:
     return name not in _FOR_GENERATING and task in _TASKS_OF.get(name, (task,))
 
 
-async def _serve(task: Task, call: Call) -> None:
+async def _serve(task: Task, call: HttpCall) -> None:
     body = await call.json()
     name = model_name(call, body.pop("model", None))
     model, adapter = await admit(call, name)

@@ -12,11 +12,11 @@ from starlette.types import Receive, Scope, Send
 from gateway.core.errors import GatewayError, Unavailable, WrongMethod
 from gateway.core.parameters import Json
 from gateway.fronts import messages, openai
-from gateway.routes.call import Call
+from gateway.routes.call import HttpCall
 from gateway.service import Service
-from gateway.web.asgi import AsgiWire
+from gateway.web.asgi import AsgiWriter
 from gateway.web.body import ClientLeft
-from gateway.web.wire import WIRE
+from gateway.web.writer import WRITER
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ CLIENT_LEFT = 499
 class Route:
     name: str  # In logs, metrics and spans.
     paths: tuple[str, ...]  # In Starlette's notation.
-    handler: Callable[[Call], Awaitable[None]]
+    handler: Callable[[HttpCall], Awaitable[None]]
     methods: tuple[str, ...] = POST  # Any, if empty.
     error_body: Callable[[GatewayError], Json] = openai.error_body
     needs: Literal["nothing", "key", "admin"] = "key"
@@ -48,8 +48,8 @@ class RouteApp:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         route, service = self._route, self._service
-        wire = scope.get(WIRE) or AsgiWire(receive, send)
-        call = Call(service, route.name, scope, receive, wire)
+        writer = scope.get(WRITER) or AsgiWriter(receive, send)
+        call = HttpCall(service, route.name, scope, receive, writer)
         record = call.record
         if route.observed:
             service.observer.started(record)
@@ -61,7 +61,7 @@ class RouteApp:
         except ClientLeft:
             record.status = CLIENT_LEFT
         except asyncio.CancelledError:
-            if not wire.left:
+            if not writer.left:
                 call.fail(Unavailable("The gateway is shutting down."), route.error_body)
                 raise
             record.status = CLIENT_LEFT
@@ -73,15 +73,15 @@ class RouteApp:
             record.ended = time.monotonic()
             if route.observed:
                 service.observer.finished(record)
-            if type(wire) is AsgiWire:
-                await wire.close()
+            if type(writer) is AsgiWriter:
+                await writer.close()
 
-    def _error_shape(self, call: Call) -> Callable[[GatewayError], Json]:
+    def _error_shape(self, call: HttpCall) -> Callable[[GatewayError], Json]:
         if self._route.name in _SHARED and call.speaks_anthropic:
             return messages.FRONT.error_body
         return self._route.error_body
 
-    def _let_in(self, call: Call) -> None:
+    def _let_in(self, call: HttpCall) -> None:
         route, access = self._route, call.runtime.access
         if route.needs != "nothing":
             call.caller = access.identify(call.headers)

@@ -8,11 +8,11 @@ from gateway.fronts import chat, completions, messages, responses, triton
 from gateway.fronts.base import Front
 from gateway.routes.admission import BYTES_A_TOKEN
 from gateway.routes.answers import StreamedAnswer, WholeAnswer
-from gateway.routes.call import Call
+from gateway.routes.call import HttpCall
 from gateway.routes.route import Route, with_and_without_v1
 
 
-async def _generate(front: Front, call: Call) -> None:
+async def _generate(front: Front, call: HttpCall) -> None:
     request, encoder = front.decode(await call.json())
     request.size = call.size
     record, caller = call.record, call.caller
@@ -41,7 +41,7 @@ def _route(name: str, path: str, front: Front) -> Route:
 
 
 def _triton_route(action: str, streams: bool) -> Route:
-    async def handler(call: Call) -> None:
+    async def handler(call: HttpCall) -> None:
         model, version = call.path_parameter("model"), call.path_parameter("version", "1")
         await _generate(triton.front(model, version, streams, call.runtime.config.limits), call)
 

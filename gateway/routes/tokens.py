@@ -8,11 +8,11 @@ from gateway.fronts.limits import check_limits
 from gateway.generation.settings import apply_settings
 from gateway.generation.tokens import Tokens
 from gateway.routes.admission import admit, model_name
-from gateway.routes.call import Call
+from gateway.routes.call import HttpCall
 from gateway.routes.route import Route, with_and_without_v1
 
 
-async def _tokenize_request(call: Call, request: TextRequest) -> tuple[Tokenized, int | None]:
+async def _tokenize_request(call: HttpCall, request: TextRequest) -> tuple[Tokenized, int | None]:
     """The tokens that the model would get for this request, and its context length."""
     check_limits(request, call.runtime.config.limits)
     model, adapter = await admit(call, request.model)
@@ -30,7 +30,7 @@ async def _tokenize_request(call: Call, request: TextRequest) -> tuple[Tokenized
     return result, model.context_length(model.capabilities())
 
 
-async def _tokenize(call: Call) -> None:
+async def _tokenize(call: HttpCall) -> None:
     body = await call.json()
     name = model_name(call, body.pop("model", None))
     others = tokens.check_tokenize(body)
@@ -40,7 +40,7 @@ async def _tokenize(call: Call) -> None:
     call.respond_json(tokens.tokenize_answer(*await _tokenize_request(call, request)))
 
 
-async def _detokenize(call: Call) -> None:
+async def _detokenize(call: HttpCall) -> None:
     body = await call.json()
     name = model_name(call, body.pop("model", None))
     call.record.dropped = tokens.check_detokenize(body)
@@ -49,7 +49,7 @@ async def _detokenize(call: Call) -> None:
     call.respond_json({"prompt": text})
 
 
-async def _count(call: Call) -> None:
+async def _count(call: HttpCall) -> None:
     result, _ = await _tokenize_request(call, messages.decode_count(await call.json()))
     call.respond_json({"input_tokens": len(result.ids)})
 

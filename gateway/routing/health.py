@@ -5,7 +5,7 @@ import logging
 
 from gateway.core.capabilities import Capabilities
 from gateway.core.errors import Outcome
-from gateway.routing.traffic import Pace, Traffic
+from gateway.routing.stats import LatencyAverage, ReplicaStats
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class State(enum.IntEnum):
 
 
 class Health:
-    def __init__(self, label: str, traffic: Traffic, pool_pace: Pace) -> None:
+    def __init__(self, label: str, stats: ReplicaStats, pool_pace: LatencyAverage) -> None:
         self.state = State.STARTING
         self.healthy = False
         self.capabilities: Capabilities | None = None
@@ -47,9 +47,9 @@ class Health:
         self.busy = False  # Whether it has refused a request since it last took one.
         self.recoveries = 0  # How often it has turned healthy.
         self._label = label
-        self._traffic = traffic
+        self._stats = stats
         self._pool_pace = pool_pace
-        self._pace = Pace()
+        self._latency = LatencyAverage()
 
         # Why it must be identified before it serves again, if it must.
         self._absence: State | None = State.STARTING
@@ -62,7 +62,7 @@ class Health:
         self._trial_at = 0.0
 
         self._stalled = False
-        self._outputs_seen = traffic.outputs
+        self._outputs_seen = stats.outputs
         self._unanswered = 0  # Requests sent since its last output.
         self._silent_since = 0.0
         self._pool_answers_then = 0
@@ -139,13 +139,13 @@ class Health:
         if not self._unanswered:
             self._silent_since = now
             self._pool_answers_then = self._pool_pace.answers
-            self._outputs_seen = self._traffic.outputs
+            self._outputs_seen = self._stats.outputs
         self._unanswered += 1
         if not self.healthy:
             self._trial_at = now + _TRIAL_TIME
 
     def answer_began(self, sent: float, now: float, *, trial: bool) -> None:
-        self._pace.record(now - sent)
+        self._latency.record(now - sent)
         self._pool_pace.record(now - sent)
         self.busy = False
         self._notice_output(now)
@@ -177,7 +177,7 @@ class Health:
                 self._trial_at = now
         else:
             self.last_error = error or f"A request ended as {outcome.value}."
-            self._traffic.failures += 1
+            self._stats.failures += 1
             if outcome is Outcome.UNREACHABLE:
                 self._absence = State.DOWN
             else:
@@ -188,8 +188,8 @@ class Health:
 
     @property
     def _patience(self) -> float:
-        pace = self._pace if self._pace.answers else self._pool_pace
-        return max(_SECONDS_TO_STALL, _USUAL_WAITS_TO_STALL * pace.usual_wait)
+        latency = self._latency if self._latency.answers else self._pool_pace
+        return max(_SECONDS_TO_STALL, _USUAL_WAITS_TO_STALL * latency.usual_wait)
 
     def _count_failure(self, now: float, trial: bool) -> None:
         self._failures += 1
@@ -204,11 +204,11 @@ class Health:
     def _stall(self, now: float) -> None:
         # Requests that still wait there are as good as a trial.
         self._stalled = True
-        self._trial_at = now + (_TRIAL_TIME if self._traffic.leases else _LONGEST_PAUSE)
+        self._trial_at = now + (_TRIAL_TIME if self._stats.leases else _LONGEST_PAUSE)
 
     def _notice_output(self, now: float) -> None:
-        if self._traffic.outputs != self._outputs_seen:
-            self._outputs_seen = self._traffic.outputs
+        if self._stats.outputs != self._outputs_seen:
+            self._outputs_seen = self._stats.outputs
             self._unanswered = 0
             if self._stalled:
                 self._stalled = False

@@ -5,8 +5,8 @@ import logging
 from collections.abc import Callable
 
 from gateway.core.capabilities import Prober
-from gateway.core.concealing import conceal
 from gateway.core.errors import GatewayError, ReplicaBusy, ReplicaTimeout, ReplicaUnreachable
+from gateway.core.redaction import redact
 from gateway.routing.health import State
 from gateway.routing.replica import Replica
 
@@ -33,8 +33,8 @@ class Monitor:
         self._on_probed = on_probed
         self._loop: asyncio.Task[None] | None = None
         self._probe: asyncio.Task[None] | None = None
-        self._reads = replica.traffic.reads
-        self._outputs = replica.traffic.outputs
+        self._reads = replica.stats.reads
+        self._outputs = replica.stats.outputs
 
     def start(self) -> None:
         if self._loop is None:
@@ -66,14 +66,14 @@ class Monitor:
         return min(self._interval, _RECHECK)
 
     async def _probe_once(self) -> None:
-        health, traffic = self.replica.health, self.replica.traffic
+        health, stats = self.replica.health, self.replica.stats
         known = health.known
         began = self._clock()
-        self._reads = traffic.reads
+        self._reads = stats.reads
         try:
             found = await (self._prober.check(known) if known else self._prober.identify())
         except GatewayError as error:
-            conceal(error, self.replica.endpoint)
+            redact(error, self.replica.endpoint)
             self._report(error, began)
         except Exception as error:
             message = f"The probe failed with {type(error).__name__}."
@@ -82,12 +82,12 @@ class Monitor:
             health.probe_failed(State.DOWN, message)
         else:
             health.probe_passed(found, identified=known is None)
-        self._outputs = traffic.outputs
+        self._outputs = stats.outputs
         health.review(self._clock())
         self._on_probed(self.replica)
 
     def _report(self, error: GatewayError, began: float) -> None:
-        health, traffic = self.replica.health, self.replica.traffic
+        health, stats = self.replica.health, self.replica.stats
         now = self._clock()
         # A host that has lost power lets the connection time out. A prompt refusal is different:
         # it may come from a server that is shutting down, and still finishing its requests.
@@ -95,9 +95,9 @@ class Monitor:
             isinstance(error, ReplicaUnreachable)
             and now - began >= 0.9 * self.replica.endpoint.connect_timeout
         )
-        if unanswered and traffic.reads == self._reads:
+        if unanswered and stats.reads == self._reads:
             health.probe_timed_out(began, now, error.message)
-        elif unanswered or (isinstance(error, ReplicaBusy) and traffic.outputs != self._outputs):
+        elif unanswered or (isinstance(error, ReplicaBusy) and stats.outputs != self._outputs):
             health.probe_excused()
         else:
             absence = State.LOADING if isinstance(error, ReplicaBusy) else State.DOWN

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from hashlib import blake2b
 from typing import Protocol
 
-from gateway.routing.replica import Replica, Wish
+from gateway.routing.replica import Replica, RoutingRequest
 
 # Credits closer than this are equal, so that rounding does not reorder the turns.
 _ROUNDING = 1e-6
@@ -18,7 +18,7 @@ _LOAD_SLACK = 2
 
 
 class Policy(Protocol):
-    def choose(self, candidates: Sequence[Replica], wish: Wish) -> Replica:
+    def choose(self, candidates: Sequence[Replica], request: RoutingRequest) -> Replica:
         """There is at least one candidate, and every weight is positive."""
 
 
@@ -31,7 +31,7 @@ class RoundRobin:
     def __init__(self) -> None:
         self._credits: defaultdict[Replica, float] = defaultdict(float)
 
-    def choose(self, candidates: Sequence[Replica], wish: Wish) -> Replica:
+    def choose(self, candidates: Sequence[Replica], request: RoutingRequest) -> Replica:
         credits = self._credits
         total = 0.0
         for replica in candidates:
@@ -51,7 +51,7 @@ class LeastBusy:
     def __init__(self) -> None:
         self._turns = RoundRobin()
 
-    def choose(self, candidates: Sequence[Replica], wish: Wish) -> Replica:
+    def choose(self, candidates: Sequence[Replica], request: RoutingRequest) -> Replica:
         idlest: list[Replica] = []
         least = math.inf
         for replica in candidates:
@@ -60,14 +60,14 @@ class LeastBusy:
                 idlest, least = [replica], load
             elif load == least:
                 idlest.append(replica)
-        return self._turns.choose(idlest, wish)
+        return self._turns.choose(idlest, request)
 
 
 class Prefix:
     """Weighted rendezvous hashing with bounded load. It has no state, so instances agree."""
 
-    def choose(self, candidates: Sequence[Replica], wish: Wish) -> Replica:
-        key = wish.affinity()
+    def choose(self, candidates: Sequence[Replica], request: RoutingRequest) -> Replica:
+        key = request.affinity()
         load, weight = 1, 0.0
         for replica in candidates:
             load += replica.in_flight

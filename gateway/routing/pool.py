@@ -17,10 +17,10 @@ from gateway.routing.lease import Lease
 from gateway.routing.monitor import Monitor
 from gateway.routing.policies import POLICIES
 from gateway.routing.queue import Queue
-from gateway.routing.replica import Replica, Wish
-from gateway.routing.roster import Roster
+from gateway.routing.replica import Replica, RoutingRequest
+from gateway.routing.replica_set import ReplicaSet
 
-__all__ = ["Lease", "Pool", "Replica", "Wish"]
+__all__ = ["Lease", "Pool", "Replica", "RoutingRequest"]
 
 _ERRORS_SHOWN = 5
 
@@ -58,10 +58,10 @@ class Pool:
         self._shared: _Shared = previous._shared if previous else _Shared(Queue(name, clock))
         self._queue = self._shared.queue
         self._closed = False
-        self._roster: Roster = Roster(
+        self._replicas: ReplicaSet = ReplicaSet(
             name,
             config,
-            previous._roster if previous else None,
+            previous._replicas if previous else None,
             resolver,
             self._make_monitor,
             self._reset_policies,
@@ -70,7 +70,7 @@ class Pool:
 
     @property
     def replicas(self) -> Sequence[Replica]:
-        return self._roster.replicas
+        return self._replicas.replicas
 
     @property
     def queued(self) -> int:
@@ -83,7 +83,7 @@ class Pool:
     async def start(self) -> None:
         """Begin resolving and probing. Returns when every new replica has had its first probe."""
         self._shared.running.append(self)
-        await self._roster.start()
+        await self._replicas.start()
 
     async def close(self) -> None:
         """Stop probing. Leases stay valid, and requests under way can still wait and retry."""
@@ -91,50 +91,50 @@ class Pool:
         if self in self._shared.running:
             self._shared.running.remove(self)
         self._queue.serve()
-        await self._roster.close()
+        await self._replicas.close()
 
-    def try_acquire(self, wish: Wish) -> Lease | None:
+    def try_acquire(self, request: RoutingRequest) -> Lease | None:
         """A place on a replica, if one can be had without waiting."""
         if self._closed and (heir := self._heir()) is not self:
-            return heir.try_acquire(wish)
+            return heir.try_acquire(request)
         now = self._clock()
-        retry = bool(wish.tried)
+        retry = bool(request.tried)
         policy = self._retry_policy if retry else self._policy
-        while candidates := self._candidates(wish, now, retry):
-            replica = policy.choose(candidates, wish)
+        while candidates := self._candidates(request, now, retry):
+            replica = policy.choose(candidates, request)
             health = replica.health
             before = health.state
             health.review(now)
             if health.state is before:
                 if not retry:
                     self._shared.budget.count_request(now)
-                return Lease(replica, wish, self._clock, self._queue.serve)
+                return Lease(replica, request, self._clock, self._queue.serve)
         return None
 
-    async def acquire(self, wish: Wish) -> Lease:
+    async def acquire(self, request: RoutingRequest) -> Lease:
         """Raises `RateLimited` from the queue, or `Unavailable` with nothing to wait for."""
         pool = self._heir()
-        await pool._roster.identify(enough=lambda: self.has_other(wish))
-        if lease := self._attempt(wish):
+        await pool._replicas.identify(enough=lambda: self.has_other(request))
+        if lease := self._attempt(request):
             return lease
-        config, retry = pool._config.queue, bool(wish.tried)
+        config, retry = pool._config.queue, bool(request.tried)
         # The requests of a dead replica were admitted once, and find room in a full queue.
         reserve = pool._limit * len(pool.replicas) if retry else 0
         return await self._queue.wait(
-            lambda: self._attempt(wish),
+            lambda: self._attempt(request),
             retry=retry,
             size=config.size + reserve,
             timeout=config.timeout,
         )
 
-    def has_other(self, wish: Wish) -> bool:
+    def has_other(self, request: RoutingRequest) -> bool:
         """Whether a replica is left to try, even one that is full or looks down."""
-        return bool(self._heir()._eligible(wish))
+        return bool(self._heir()._eligible(request))
 
-    def refuse_if_stuck(self, wish: Wish) -> None:
+    def refuse_if_stuck(self, request: RoutingRequest) -> None:
         """Raise `Unavailable` if the most promising replica would only keep the request waiting."""
         pool, now = self._heir(), self._clock()
-        healths = [replica.health for replica in pool._eligible(wish)]
+        healths = [replica.health for replica in pool._eligible(request)]
         if any(health.admits(now) for health in healths):
             return
         if min((health.state for health in healths), default=None) in (State.STALLED, State.FROZEN):
@@ -172,11 +172,11 @@ class Pool:
                     return pool
         return self
 
-    def _eligible(self, wish: Wish) -> list[Replica]:
-        replicas: Sequence[Replica] = self._roster.replicas
-        if wish.tried:
+    def _eligible(self, request: RoutingRequest) -> list[Replica]:
+        replicas: Sequence[Replica] = self._replicas.replicas
+        if request.tried:
             # An error now is better than a wait at a frozen replica.
-            tried = {replica.name for replica in wish.tried}
+            tried = {replica.name for replica in request.tried}
             replicas = [
                 replica
                 for replica in replicas
@@ -185,11 +185,13 @@ class Pool:
         return [
             replica
             for replica in replicas
-            if replica.weight and replica.health.capabilities is not None and wish.accepts(replica)
+            if replica.weight
+            and replica.health.capabilities is not None
+            and request.accepts(replica)
         ]
 
-    def _candidates(self, wish: Wish, now: float, retry: bool) -> list[Replica]:
-        candidates = self._eligible(wish)
+    def _candidates(self, request: RoutingRequest, now: float, retry: bool) -> list[Replica]:
+        candidates = self._eligible(request)
         for replica in candidates:
             if not replica.health.healthy:
                 candidates = _most_promising(candidates, now, retry)
@@ -198,11 +200,11 @@ class Pool:
             return candidates
         return [replica for replica in candidates if replica.in_flight < self._limit]
 
-    def _attempt(self, wish: Wish) -> Lease | None:
-        if lease := self.try_acquire(wish):
+    def _attempt(self, request: RoutingRequest) -> Lease | None:
+        if lease := self.try_acquire(request):
             return lease
         pool = self._heir()
-        if pool._eligible(wish):
+        if pool._eligible(request):
             return None
         if not pool._closed and any(
             replica.weight and replica.health.state is State.STARTING for replica in pool.replicas
@@ -228,7 +230,7 @@ class Pool:
     def _on_probed(self, replica: Replica) -> None:
         self._queue.serve()
         if replica.health.state is State.FROZEN:
-            for lease in list(replica.traffic.leases):
+            for lease in list(replica.stats.leases):
                 if lease.on_frozen and self._has_refuge(lease):
                     move, lease.on_frozen = lease.on_frozen, None
                     move()
@@ -237,7 +239,7 @@ class Pool:
         if lease.has_fallback and lease.has_fallback():
             return True
         now = self._clock()
-        return any(replica.health.admits(now) for replica in self._eligible(lease.wish))
+        return any(replica.health.admits(now) for replica in self._eligible(lease.request))
 
 
 def _most_promising(replicas: list[Replica], now: float, retry: bool) -> list[Replica]:

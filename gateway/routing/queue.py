@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from gateway.core.errors import Outcome, RateLimited
 from gateway.routing.lease import Lease
-from gateway.routing.traffic import Traffic
+from gateway.routing.stats import ReplicaStats
 
 
 @dataclass(slots=True, eq=False)
@@ -55,7 +55,7 @@ class Queue:
             timer.cancel()
             del line[waiter]
 
-    def serve(self, freed: Traffic | None = None) -> None:
+    def serve(self, freed: ReplicaStats | None = None) -> None:
         """Hand out the one place that a replica has `freed`, or else all that can be had."""
         for line in (self._retries, self._newcomers):
             for waiter in line:
@@ -68,7 +68,7 @@ class Queue:
                     continue
                 if lease is not None:
                     waiter.granted.set_result(lease)
-                    if lease.replica.traffic is freed:
+                    if lease.replica.stats is freed:
                         return
 
     def _expire(self, waiter: _Waiter, timeout: float) -> None:

@@ -9,18 +9,18 @@ from gateway.core.capabilities import Capabilities
 from gateway.core.http import Endpoint
 from gateway.core.parameters import Json
 from gateway.routing.health import Health
-from gateway.routing.traffic import Traffic
+from gateway.routing.stats import ReplicaStats
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Replica:
-    """A reload makes new ones, which keep the `traffic` and `health` of their namesakes."""
+    """A reload makes new ones, which keep the `stats` and `health` of their namesakes."""
 
     name: str  # Unique in its pool, fit for a header, and free of secrets.
     endpoint: Endpoint
     config: ReplicaConfig
     weight: float
-    traffic: Traffic
+    stats: ReplicaStats
     health: Health
 
     @property
@@ -29,7 +29,7 @@ class Replica:
 
     @property
     def in_flight(self) -> int:
-        return len(self.traffic.leases)
+        return len(self.stats.leases)
 
     def status(self) -> Json:
         health, known = self.health, self.capabilities
@@ -42,8 +42,8 @@ class Replica:
             "healthy": health.healthy,
             "weight": self.weight,
             "in_flight": self.in_flight,
-            "requests": self.traffic.requests,
-            "failures": self.traffic.failures,
+            "requests": self.stats.requests,
+            "failures": self.stats.failures,
             "last_error": health.last_error,
             "apis": sorted(known.apis) if known else [],
             "engine": known.engine if known else None,
@@ -53,7 +53,7 @@ class Replica:
         }
 
 
-class Wish(Protocol):
+class RoutingRequest(Protocol):
     """What the pool needs to know of a request."""
 
     @property

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import cast
 
-from gateway.core.events import Backlog
+from gateway.core.events import Backpressure
 from gateway.transport import failures
 from gateway.transport.exchange import ReplicaExchange
 from gateway.transport.pool import ConnectionPool
@@ -32,7 +32,7 @@ class Connection(asyncio.Protocol):
         self._reused = False
         # The request, for as long as the connection may turn out to have been stale.
         self._unanswered: bytes | None = None
-        self._backlog: Backlog = None
+        self._backlog: Backpressure = None
         self._unread = b""  # What waits for a later turn. Reading is paused meanwhile.
 
     def start(self, message: bytes, exchange: ReplicaExchange) -> None:

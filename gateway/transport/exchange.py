@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator
 from typing import Any
 
 from gateway.core.errors import ReplicaUnreachable
-from gateway.core.events import Backlog
+from gateway.core.events import Backpressure
 from gateway.core.http import Receiver
 from gateway.transport.response import Head
 
@@ -34,7 +34,7 @@ class ReplicaExchange:
         if self._error is not None:
             raise self._error
 
-    def deliver(self, head: Head | None, body: bytes) -> Backlog:
+    def deliver(self, head: Head | None, body: bytes) -> Backpressure:
         try:
             if head is not None and self.receiver is not None:
                 self.receiver.on_head(*head)

@@ -5,13 +5,13 @@ from collections import deque
 
 from starlette.types import Message, Receive, Send
 
-from gateway.core.events import Backlog
-from gateway.web.wire import Headers
+from gateway.core.events import Backpressure
+from gateway.web.writer import Headers
 
 _HIGH_WATER = 64 * 2**10
 
 
-class AsgiWire:
+class AsgiWriter:
     """Make it in the request's task, and await `close` at the end."""
 
     def __init__(self, receive: Receive, send: Send) -> None:
@@ -21,7 +21,7 @@ class AsgiWire:
         self._task = asyncio.current_task()
         self._messages: deque[Message] = deque()
         self._unsent = 0
-        self._backlog: Backlog = None
+        self._backlog: Backpressure = None
         self._sender: asyncio.Task[None] | None = None
         self._watcher: asyncio.Task[None] | None = None
 
@@ -38,7 +38,7 @@ class AsgiWire:
     def start(self, status: int, headers: Headers) -> None:
         self._messages.append({"type": "http.response.start", "status": status, "headers": headers})
 
-    def write(self, data: bytes) -> Backlog:
+    def write(self, data: bytes) -> Backpressure:
         self._queue(data, more=True)
         if self._unsent > _HIGH_WATER and self._backlog is None:
             self._backlog = asyncio.get_running_loop().create_future()

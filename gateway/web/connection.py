@@ -15,9 +15,9 @@ import orjson
 from uvicorn.config import Config
 from uvicorn.server import ServerState
 
-from gateway.core.events import Backlog
+from gateway.core.events import Backpressure
 from gateway.web.exchange import ClientExchange
-from gateway.web.wire import WIRE, Headers
+from gateway.web.writer import WRITER, Headers
 
 # The lifespan state's key for a function that gives the time allowed for sending a request.
 REQUEST_TIME = "gateway.request_time"
@@ -42,7 +42,7 @@ class HttpConnection(asyncio.Protocol):
         app_state: dict[str, Any],
         _loop: asyncio.AbstractEventLoop | None = None,
     ) -> None:
-        self.backlog: Backlog = None
+        self.backlog: Backpressure = None
         self._app = config.loaded_app
         self._server = server_state
         self._request_time: Callable[[], float] = app_state[REQUEST_TIME]
@@ -156,7 +156,7 @@ class HttpConnection(asyncio.Protocol):
             "headers": self._headers,
         }
         keep_alive = version == "1.1" and parser.should_keep_alive() and not self._closing
-        self._arriving = scope[WIRE] = exchange = ClientExchange(
+        self._arriving = scope[WRITER] = exchange = ClientExchange(
             self, scope, keep_alive, self._expects
         )
         self._exchanges.append(exchange)

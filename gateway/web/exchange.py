@@ -1,4 +1,4 @@
-"""One request and its response on the gateway's own server: a `Wire`, and ASGI on top of it."""
+"""One request and its response on the gateway's own server: a `ResponseWriter`, also as ASGI."""
 
 import asyncio
 import logging
@@ -7,8 +7,8 @@ from typing import Protocol
 
 from starlette.types import ASGIApp, Message, Scope
 
-from gateway.core.events import Backlog
-from gateway.web.wire import Headers
+from gateway.core.events import Backpressure
+from gateway.web.writer import Headers
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ class Carrier(Protocol):
     """What an exchange needs of its connection."""
 
     transport: asyncio.Transport
-    backlog: Backlog
+    backlog: Backpressure
 
     def common_headers(self) -> Headers: ...
 
@@ -37,7 +37,7 @@ class ClientExchange:
         "_head",
         "_started",
         "_unread",
-        "_wake",
+        "_waiter",
         "answered",
         "awaits_continue",
         "keep_alive",
@@ -58,7 +58,7 @@ class ClientExchange:
         self._unread = 0
         self._head = b""
         self._started = self._chunked = self._cancels = self._delivered = False
-        self._wake: asyncio.Future[None] | None = None
+        self._waiter: asyncio.Future[None] | None = None
 
     async def run(self, app: ASGIApp, running: set[asyncio.Task[None]]) -> None:
         try:
@@ -82,20 +82,20 @@ class ClientExchange:
         self._unread += len(data)
         if self._unread > _HIGH_WATER:
             self._carrier.transport.pause_reading()
-        if self._wake is not None:
-            self._rouse()
+        if self._waiter is not None:
+            self._wake()
 
     def on_complete(self) -> None:
         self.received = True
         self.awaits_continue = False
-        if self._wake is not None:
-            self._rouse()
+        if self._waiter is not None:
+            self._wake()
 
     def on_leave(self) -> None:
         if self.answered or self.left:
             return
         self.left = True
-        self._rouse()
+        self._wake()
         if self._cancels and self.task:
             self.task.cancel()
 
@@ -124,7 +124,7 @@ class ClientExchange:
             self.keep_alive = False
             self._begin(status, headers, b"\r\n")
 
-    def write(self, data: bytes) -> Backlog:
+    def write(self, data: bytes) -> Backpressure:
         if self._chunked and data:
             data = b"%x\r\n%b\r\n" % (len(data), data)
         if self._head:
@@ -160,8 +160,8 @@ class ClientExchange:
                     "body": self._take(),
                     "more_body": not self.received,
                 }
-            self._wake = asyncio.get_running_loop().create_future()
-            await self._wake
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
         return {"type": "http.disconnect"}
 
     async def send(self, message: Message) -> None:
@@ -189,8 +189,8 @@ class ClientExchange:
         self.answered = True
         if self._body:
             self._take()
-        if self._wake is not None:
-            self._rouse()
+        if self._waiter is not None:
+            self._wake()
         self._carrier.on_response_end(self)
 
     def _take(self) -> bytes:
@@ -200,7 +200,7 @@ class ClientExchange:
         self._body, self._unread = [], 0
         return data
 
-    def _rouse(self) -> None:
-        wake, self._wake = self._wake, None
+    def _wake(self) -> None:
+        wake, self._waiter = self._waiter, None
         if wake is not None and not wake.done():
             wake.set_result(None)

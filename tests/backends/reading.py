@@ -2,7 +2,7 @@
 
 from gateway.backends import BACKENDS
 from gateway.config.models import ModelConfig
-from gateway.core.backend import Job
+from gateway.core.backend import BackendRequest
 from gateway.core.capabilities import Capabilities
 from gateway.core.reply import collect
 from gateway.core.sse import EventReader
@@ -16,7 +16,9 @@ def backend_for(api, engine, **known):
 
 def decoder_for(api, engine, stream, client="completions", **known):
     backend = backend_for(api, engine, decoupled=stream, **known)
-    return backend.encode(Job({"prompt": "Say hi: ", "max_tokens": 99}, client, stream)).decoder
+    return backend.encode(
+        BackendRequest({"prompt": "Say hi: ", "max_tokens": 99}, client, stream)
+    ).decoder
 
 
 def read_stream(decoder, pieces):

@@ -7,7 +7,7 @@ from gateway.chat.files import load_model_files
 from gateway.chat.prompting import Prompter
 from gateway.config.models import ModelConfig
 from gateway.config.schema import Limits
-from gateway.core.backend import Job
+from gateway.core.backend import BackendRequest
 from gateway.core.capabilities import Capabilities
 from gateway.core.errors import InvalidRequest
 from tests.chat.templates import TOOL, TURN, calling, looping, result, user
@@ -33,7 +33,7 @@ def chat_prompt(fields=None, **settings):
 
 def seen_by_model(chat, engine, added):
     """The prompt, after a server whose tokenizer begins each text with `added`."""
-    job = Job({"prompt": chat.text}, "chat", False, None)
+    job = BackendRequest({"prompt": chat.text}, "chat", False, None)
     job.templating = chat.templating
     backend = CompletionsBackend(Capabilities(frozenset({"completions"}), engine, "m"))
     body = json.loads(backend.encode(job).request.body)

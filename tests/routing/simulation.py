@@ -125,20 +125,20 @@ class Cluster:
             await old.close()
         return new
 
-    def hold(self, count, **wish):
-        return [self.pool.try_acquire(Ask(**wish)) for _ in range(count)]
+    def hold(self, count, **request):
+        return [self.pool.try_acquire(Ask(**request)) for _ in range(count)]
 
-    def finish(self, count, outcome=Outcome.ANSWERED, **wish):
+    def finish(self, count, outcome=Outcome.ANSWERED, **request):
         """Make requests one after another, and return where they went."""
         went = []
         for _ in range(count):
-            lease = self.pool.try_acquire(Ask(**wish))
+            lease = self.pool.try_acquire(Ask(**request))
             went.append(label(lease.replica))
             lease.release(outcome, "" if outcome is Outcome.ANSWERED else "It broke.")
         return went
 
-    def split(self, count, **wish):
-        return Counter(self.finish(count, **wish))
+    def split(self, count, **request):
+        return Counter(self.finish(count, **request))
 
     def column(self, key):
         return [replica[key] for replica in self.pool.status()["replicas"]]

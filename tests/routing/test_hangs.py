@@ -19,7 +19,7 @@ async def test_requests_leave_a_frozen_replica_within_fifteen_seconds(moment):
     cluster = await cluster_of("ab")
     leases = cluster.hold(3, only="a")
     for lease in leases:
-        lease.wish.only = None
+        lease.request.only = None
     moved = watch(leases)
     cluster.servers["a"].fault = HANG
     await asyncio.sleep(moment)

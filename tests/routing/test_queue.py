@@ -7,8 +7,8 @@ from gateway.core.errors import Outcome, RateLimited, Unavailable
 from tests.routing.simulation import Ask, cluster_of, label, simulated
 
 
-async def enqueue(cluster, count=1, **wish):
-    tasks = [asyncio.create_task(cluster.pool.acquire(Ask(**wish))) for _ in range(count)]
+async def enqueue(cluster, count=1, **request):
+    tasks = [asyncio.create_task(cluster.pool.acquire(Ask(**request))) for _ in range(count)]
     await asyncio.sleep(0.001)
     return tasks
 

@@ -81,8 +81,8 @@ async def test_old_requests_retry_on_the_new_replicas():
     old, [lease] = cluster.pool, cluster.hold(1)
     await cluster.load("a")
     await cluster.load(weighted(a=1, b=0, c=1))
-    wish = Ask(tried=[lease.replica])
-    assert {label((await old.acquire(wish)).replica) for _ in range(4)} == {"c"}
+    request = Ask(tried=[lease.replica])
+    assert {label((await old.acquire(request)).replica) for _ in range(4)} == {"c"}
 
 
 @simulated

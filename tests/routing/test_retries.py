@@ -9,16 +9,16 @@ from tests.routing.simulation import HANG, Ask, cluster_of, label, simulated, un
 
 async def request(pool, outcome_at, takes=0.001):
     """Retry as far as the pool allows. Returns whether it was answered."""
-    wish = Ask()
+    request = Ask()
     while True:
-        lease = await pool.acquire(wish)
-        wish.tried.append(lease.replica)
+        lease = await pool.acquire(request)
+        request.tried.append(lease.replica)
         await asyncio.sleep(takes)
         outcome = outcome_at(label(lease.replica))
         lease.release(outcome)
         if outcome is Outcome.ANSWERED:
             return True
-        if not (pool.has_other(wish) and pool.may_retry(outcome, lease)):
+        if not (pool.has_other(request) and pool.may_retry(outcome, lease)):
             return False
 
 

@@ -28,7 +28,7 @@ _POOLING_MODES = {
 }
 
 
-class Head:
+class OutputDecoder:
     """Raises `Unsupported` if the model's output is not for the request's task."""
 
     def __init__(

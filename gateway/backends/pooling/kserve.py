@@ -8,7 +8,7 @@ import orjson
 
 from gateway.backends.failures import triton_failure
 from gateway.backends.pooling import numbers
-from gateway.backends.pooling.heads import Head
+from gateway.backends.pooling.heads import OutputDecoder
 from gateway.backends.pooling.options import screen_options, wrong_form, wrong_task
 from gateway.backends.pooling.tensors import (
     EncoderFiles,
@@ -46,7 +46,7 @@ class KServeBackend:
         if request.form != "text":
             raise wrong_form(request)
         self._request, self._known, self._encoder = request, known, encoder
-        self._head = Head(request, known.outputs, config, encoder)
+        self._head = OutputDecoder(request, known.outputs, config, encoder)
         # An embedding model scores a pair by the cosine of its two vectors.
         self._by_cosine = request.has_pairs and self._head.kind == "vectors"
         by_role = {plain_name(name): tensor for name, tensor in known.inputs.items()}

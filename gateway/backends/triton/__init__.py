@@ -9,7 +9,7 @@ from gateway.backends.failures import triton_failure
 from gateway.backends.triton.decoder import TritonDecoder
 from gateway.backends.triton.dialects import DIALECTS
 from gateway.config.models import TritonConfig
-from gateway.core.backend import Job, Upstream
+from gateway.core.backend import BackendRequest, EncodedRequest
 from gateway.core.capabilities import Capabilities
 from gateway.core.errors import GatewayError
 from gateway.core.http import HttpRequest
@@ -32,10 +32,10 @@ class TritonBackend:
             self._dialect.cumulative if config.text == "auto" else config.text == "cumulative"
         )
 
-    def screen(self, job: Job) -> tuple[str, ...]:
+    def screen(self, job: BackendRequest) -> tuple[str, ...]:
         return self._dialect.screen(job)
 
-    def encode(self, job: Job) -> Upstream:
+    def encode(self, job: BackendRequest) -> EncodedRequest:
         # Triton notices a departed client only when it writes, so whatever can stream does.
         stream = self.capabilities.decoupled and not job.never_stream
         body = orjson.dumps(self._dialect.inputs(job, stream))
@@ -47,7 +47,7 @@ class TritonBackend:
             echo_is_off=self._dialect.can_turn_echo_off,
             decodes_tokens_alone=self._dialect.decodes_tokens_alone,
         )
-        return Upstream(HttpRequest("POST", path, body), stream, decoder)
+        return EncodedRequest(HttpRequest("POST", path, body), stream, decoder)
 
     def failure(self, status: int, body: bytes) -> GatewayError:
         return triton_failure(status, body)

@@ -16,7 +16,7 @@ from gateway.backends.documents import (
     wrong_shape,
 )
 from gateway.backends.failures import triton_failure
-from gateway.core.backend import Job
+from gateway.core.backend import BackendRequest
 from gateway.core.errors import DamagedStream, ReplicaError
 from gateway.core.events import Event, Extra, Finish, Logprobs, Text, Usage
 from gateway.core.parameters import Json
@@ -37,7 +37,7 @@ _NO_BYTE = re.compile("[\ud800-\udc7f\udd00-\udfff]")
 class TritonDecoder:
     def __init__(
         self,
-        job: Job,
+        job: BackendRequest,
         *,
         streamed: bool,
         cumulative: bool,

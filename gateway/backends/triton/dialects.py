@@ -9,7 +9,7 @@ from collections.abc import Collection
 import orjson
 
 from gateway.backends.screening import drop_or_refuse, is_guided, json_schema, refusal
-from gateway.core.backend import Job
+from gateway.core.backend import BackendRequest
 from gateway.core.capabilities import Capabilities
 from gateway.core.errors import Unsupported
 from gateway.core.parameters import KNOWN, Json, is_neutral
@@ -41,7 +41,7 @@ class Dialect:
         )
         self._ours = {"text_input", self.stream_switch, "sampling_parameters", *self._switches}
 
-    def screen(self, job: Job) -> tuple[str, ...]:
+    def screen(self, job: BackendRequest) -> tuple[str, ...]:
         if job.templating and job.templating.images:
             self.screen_images(job.templating.images)
         if is_guided(job.fields):
@@ -55,7 +55,7 @@ class Dialect:
         ]
         return drop_or_refuse(job.fields, unhonoured, self.capabilities.engine)
 
-    def inputs(self, job: Job, stream: bool) -> Json:
+    def inputs(self, job: BackendRequest, stream: bool) -> Json:
         prompt = job.fields["prompt"]
         if job.templating:
             prompt = job.templating.without_bos(prompt, self.capabilities.adds_bos)
@@ -70,10 +70,10 @@ class Dialect:
     def has_guided_decoding(self) -> bool:
         return False
 
-    def takes(self, name: str, job: Job) -> bool:
+    def takes(self, name: str, job: BackendRequest) -> bool:
         return self.input_for(name, job) is not None
 
-    def input_for(self, name: str, job: Job) -> str | None:
+    def input_for(self, name: str, job: BackendRequest) -> str | None:
         for candidate in self.names.get(name, ()):
             if candidate in self.present:
                 return candidate
@@ -83,7 +83,7 @@ class Dialect:
         is_parameter = job.api == "triton" and isinstance(job.fields[name], str | int | float)
         return name if name in self.present or is_parameter else None
 
-    def options(self, job: Job) -> Json:
+    def options(self, job: BackendRequest) -> Json:
         options: Json = {}
         for name, value in job.fields.items():
             if value not in (None, [], "") and (target := self.input_for(name, job)):
@@ -108,7 +108,7 @@ _COMMON = ("max_tokens", "temperature", "top_p", "top_k", "presence_penalty", "f
 
 
 class _TensorRT(Dialect):
-    def options(self, job: Job) -> Json:
+    def options(self, job: BackendRequest) -> Json:
         """It decodes greedily, whatever the temperature, unless it gets `top_k` or `top_p`."""
         options, fields = super().options(job), job.fields
         top_k, top_p = self.input_for("top_k", job), self.input_for("top_p", job)
@@ -120,7 +120,7 @@ class _TensorRT(Dialect):
         return options
 
 
-def _samples(job: Job) -> bool:
+def _samples(job: BackendRequest) -> bool:
     """OpenAI's APIs sample by default. A Triton client expects the server's own default."""
     temperature = job.fields.get("temperature")
     return job.api != "triton" if temperature is None else bool(temperature)
@@ -143,7 +143,7 @@ class TensorRTEnsemble(_TensorRT):
     def has_guided_decoding(self) -> bool:
         return "guided_decoding_guide_type" in self.present
 
-    def options(self, job: Job) -> Json:
+    def options(self, job: BackendRequest) -> Json:
         options = {"max_tokens": job.fields["max_tokens"], **super().options(job)}
         if _samples(job) and (seed := self.input_for("seed", job)):
             # Without a seed it takes 0, and would give every request the same sample.
@@ -199,12 +199,12 @@ class Vllm(Dialect):
     def has_guided_decoding(self) -> bool:
         return True
 
-    def takes(self, name: str, job: Job) -> bool:
+    def takes(self, name: str, job: BackendRequest) -> bool:
         if name == "logprobs":
             return "return_logprobs" in self.present
         return name in self._sampling or name == "structured_outputs" or super().takes(name, job)
 
-    def options(self, job: Job) -> Json:
+    def options(self, job: BackendRequest) -> Json:
         fields, templating = job.fields, job.templating
         options = super().options(job)
         sampling = {n: v for n, v in fields.items() if n in self._sampling and v is not None}
@@ -222,7 +222,7 @@ class Vllm(Dialect):
             options["image"] = [url.partition(",")[2] for url in templating.images]
         return options | {"sampling_parameters": orjson.dumps(sampling).decode()}
 
-    def input_for(self, name: str, job: Job) -> str | None:
+    def input_for(self, name: str, job: BackendRequest) -> str | None:
         # Beside `sampling_parameters`, loose request parameters have no effect.
         return super().input_for(name, job) if name in self.present else None
 

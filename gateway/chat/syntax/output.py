@@ -8,7 +8,7 @@ from typing import Protocol
 
 from gateway.core.events import Arguments, CallStart, Event, Reasoning, Text
 
-_MOST_HELD_SPACE = 256
+_MAX_HELD_SPACE = 256
 _ID_CHARACTERS = string.ascii_letters + string.digits
 
 
@@ -86,7 +86,7 @@ class Prose:
         text = self.space + text
         if self.trims_start and not self.started:
             text = text.lstrip()
-        end = max(len(text.rstrip()), len(text) - _MOST_HELD_SPACE)
+        end = max(len(text.rstrip()), len(text) - _MAX_HELD_SPACE)
         self.space = text[end:]
         if end:
             self.started = True

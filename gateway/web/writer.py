@@ -2,15 +2,15 @@
 
 from typing import Protocol
 
-from gateway.core.events import Backlog
+from gateway.core.events import Backpressure
 
 Headers = list[tuple[bytes, bytes]]
 
 # The scope key under which a server offers its own wire.
-WIRE = "gateway.wire"
+WRITER = "gateway.wire"
 
 
-class Wire(Protocol):
+class ResponseWriter(Protocol):
     """Takes one `respond`, or `start`, any `write`s and an `end` or `cut`. None of them raises."""
 
     left: bool  # Whether the client has gone.
@@ -26,7 +26,7 @@ class Wire(Protocol):
     def start(self, status: int, headers: Headers) -> None:
         """The head goes out with the first write."""
 
-    def write(self, data: bytes) -> Backlog: ...
+    def write(self, data: bytes) -> Backpressure: ...
 
     def end(self, data: bytes = b"") -> None: ...
 

@@ -13,7 +13,7 @@ _PROBE = "\0probe"
 _PAUSE = 16
 
 
-class Stencil:
+class ChunkFastPath:
     """The bytes before and after the text, in a chunk that holds nothing but text."""
 
     __slots__ = ("_after", "_before", "_choice", "_span", "_wait")

@@ -14,15 +14,15 @@ from gateway.routing.discovery import Host, Resolver, host_to_resolve
 from gateway.routing.health import Health, State
 from gateway.routing.monitor import Monitor
 from gateway.routing.replica import Replica
-from gateway.routing.traffic import Pace, Traffic
+from gateway.routing.stats import LatencyAverage, ReplicaStats
 
 
-class Roster:
+class ReplicaSet:
     def __init__(
         self,
         model: str,
         config: ModelConfig,
-        previous: "Roster | None",
+        previous: "ReplicaSet | None",
         resolver: Resolver,
         make_monitor: Callable[[Replica], Monitor],
         on_change: Callable[[], None],
@@ -31,10 +31,10 @@ class Roster:
         self._config = config
         self._make_monitor = make_monitor
         self._on_change = on_change
-        self._pace: Pace = previous._pace if previous else Pace()
+        self._latency: LatencyAverage = previous._latency if previous else LatencyAverage()
         # An entry lasts as long as a pool lists its replica or a request is in flight there.
-        self._traffic: WeakValueDictionary[str, Traffic] = (
-            previous._traffic if previous else WeakValueDictionary()
+        self._stats: WeakValueDictionary[str, ReplicaStats] = (
+            previous._stats if previous else WeakValueDictionary()
         )
         self._hosts: dict[str | None, Host] = {
             name: Host(name, resolver, previous._hosts.get(name) if previous else None)
@@ -111,9 +111,9 @@ class Roster:
     def _arrange(self) -> None:
         """Monitor the replicas, and former ones too while they could freeze with requests."""
         wanted = {
-            name: next(iter(traffic.leases)).replica
-            for name, traffic in self._traffic.items()
-            if traffic.leases
+            name: next(iter(stats.leases)).replica
+            for name, stats in self._stats.items()
+            if stats.leases
         }
         wanted |= {replica.name: replica for replica in self.replicas}
         for name in self._monitors.keys() - wanted.keys():
@@ -152,7 +152,7 @@ class Roster:
                 yield (name if seen[name] == 1 else f"{name} #{seen[name]}"), backend, address
 
     def _enrol(
-        self, name: str, backend: ReplicaConfig, address: str | None, previous: "Roster | None"
+        self, name: str, backend: ReplicaConfig, address: str | None, previous: "ReplicaSet | None"
     ) -> Replica:
         headers = {key.lower(): value.get_secret_value() for key, value in backend.headers.items()}
         if backend.api_key and (key := backend.api_key.get_secret_value()):
@@ -160,14 +160,14 @@ class Roster:
         endpoint = Endpoint(
             backend.url, address, tuple(headers.items()), self._config.timeouts.connect
         )
-        traffic = self._traffic.setdefault(name, Traffic())
-        health = Health(f"Replica {name} of '{self._model}'", traffic, self._pace)
+        stats = self._stats.setdefault(name, ReplicaStats())
+        health = Health(f"Replica {name} of '{self._model}'", stats, self._latency)
         if previous and (old := next((r for r in previous.replicas if r.name == name), None)):
             if astuple(old.endpoint) == astuple(endpoint):
                 endpoint = old.endpoint  # The transport keeps its connections under this key.
             if previous._identity(old.config) == self._identity(backend):
                 health = old.health
-        return Replica(name, endpoint, backend, backend.weight, traffic, health)
+        return Replica(name, endpoint, backend, backend.weight, stats, health)
 
     def _identity(self, backend: ReplicaConfig) -> tuple[object, ...]:
         """The settings that decide what a probe finds."""

@@ -12,7 +12,7 @@ _UNMISTAKABLE = 8
 _WORD_AT_START = re.compile(r"""[^\s"',\x80-\U0010ffff]*""")
 
 
-def conceal(error: GatewayError, endpoint: Endpoint) -> None:
+def redact(error: GatewayError, endpoint: Endpoint) -> None:
     """Only whole values are hidden: hiding parts would tell a client how near its guess was."""
     for secret in _secrets(endpoint):
         # Quoting may have put a backslash before any punctuation.
@@ -26,7 +26,7 @@ def conceal(error: GatewayError, endpoint: Endpoint) -> None:
 
 
 def shorten(text: str, length: int) -> str:
-    """Cuts between words, since `conceal` would not know half a secret."""
+    """Cuts between words, since `redact` would not know half a secret."""
     if len(text) <= length:
         return text
     broken_word = _WORD_AT_START.match(text[length::-1])

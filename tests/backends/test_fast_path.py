@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from gateway.backends import openai
 from gateway.backends.chat import ChatBackend
 from gateway.backends.completions import CompletionsBackend
-from gateway.core.backend import Job
+from gateway.core.backend import BackendRequest
 from gateway.core.capabilities import Capabilities
 from gateway.core.errors import ReplicaError
 
@@ -31,7 +31,7 @@ GAPS = st.text(max_size=3).map(json.dumps) | st.sampled_from(
 
 def decoder(backend):
     capabilities = Capabilities(frozenset(), "generic", "m")
-    return backend(capabilities).encode(Job({"prompt": ""}, "chat", stream=True)).decoder
+    return backend(capabilities).encode(BackendRequest({"prompt": ""}, "chat", stream=True)).decoder
 
 
 def outcome(read, document):

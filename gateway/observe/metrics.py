@@ -74,7 +74,7 @@ class Histogram:
         return {"bounds": self.bounds, "counts": counts}
 
 
-class Tally:
+class Metrics:
     """Each attribute is exposed as the metric of that name."""
 
     def __init__(self) -> None:

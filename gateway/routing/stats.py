@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
-class Traffic:
+class ReplicaStats:
     """One replica's. Counting, where a timestamp might be expected, spares each token a clock."""
 
     leases: "set[Lease]" = field(default_factory=set)
@@ -19,7 +19,7 @@ class Traffic:
 
 
 @dataclass(slots=True)
-class Pace:
+class LatencyAverage:
     """How promptly a replica, or a whole pool, begins its answers."""
 
     answers: int = 0

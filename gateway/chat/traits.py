@@ -91,7 +91,7 @@ class Sampler:
 
 
 @dataclass(frozen=True, slots=True)
-class Habits:
+class TemplateTraits:
     """The defaults describe a template that takes anything, and so needs no repair."""
 
     first_system: bool = True
@@ -121,13 +121,13 @@ def fitting_sampler(render: Render) -> Sampler:
     return with_text if with_text.prompt("uct") and not with_objects.prompt("uct") else with_objects
 
 
-def learn_habits(sampler: Sampler, source: str) -> Habits:
+def learn_habits(sampler: Sampler, source: str) -> TemplateTraits:
     prints = sampler.prints
     if not prints("u", "uau"):
-        return Habits()
+        return TemplateTraits()
     quoted = frozenset(re.findall(r"""(?<=["'])\w+(?=["'])""", source))
     drops_strangers = sampler.prompt("uaxu") and not prints("uaxu")
-    return Habits(
+    return TemplateTraits(
         first_system=prints("su"),
         lone_system=prints("s"),
         system_in_tool_loop=prints("sua") or not prints("ua"),
