@@ -20,6 +20,7 @@ from gateway.core.requests import TextRequest
 from gateway.routing.affinity import affinity_key
 from gateway.routing.policies import POLICIES
 from gateway.routing.pool import Lease, Pool, Replica
+from gateway.routing.state import PoolState
 
 SYSTEM_PROMPTS = 4
 SYSTEM_TOKENS = 1000
@@ -121,7 +122,7 @@ async def simulate(
     now = 0.0
     backends = [f"http://127.0.0.1:{8000 + number}" for number in range(replicas)]
     config = ModelConfig.model_validate({"backends": backends, "balance": balance})
-    pool = Pool("model", config, lambda *_: Prober(), clock=lambda: now)
+    pool = Pool(PoolState("model", lambda: now), config, lambda *_: Prober())
     await pool.start()
     caches = {replica: PrefixCache(cache) for replica in pool.replicas}
     requests: Counter[Replica] = Counter()

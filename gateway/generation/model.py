@@ -22,6 +22,7 @@ from gateway.core.errors import Unavailable
 from gateway.core.http import Transport
 from gateway.core.parameters import Json
 from gateway.routing.pool import Pool, Replica
+from gateway.routing.state import PoolState
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +47,9 @@ class Model:
         self.limits = limits
         self.transport = transport
         prober = partial(ReplicaProber, transport, name, config)
-        self.pool: Pool = Pool(name, config, prober, previous.pool if previous else None)
+        self.pool: Pool = Pool(
+            previous.pool._state if previous else PoolState(name), config, prober
+        )
         self.files: ModelFiles | None = None
         self.prompter: Prompter | None = None
         self.error: str | None = None  # Why the files cannot be loaded.

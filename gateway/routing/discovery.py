@@ -40,10 +40,10 @@ def _is_address(host: str) -> bool:
 class Host:
     """A name and the addresses that it last had."""
 
-    def __init__(self, name: str, resolver: Resolver, previous: "Host | None") -> None:
+    def __init__(self, name: str, resolver: Resolver) -> None:
         self.name = name
-        self.addresses: list[str] = previous.addresses if previous else []
-        self._failing: bool = previous._failing if previous else False
+        self.addresses: list[str] = []
+        self._failing = False
         self._resolver = resolver
 
     @property

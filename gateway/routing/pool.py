@@ -1,67 +1,53 @@
 """The replicas of one model, and who gets which."""
 
 import sys
-import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 
 from gateway.config.models import ModelConfig, ReplicaConfig
 from gateway.core.capabilities import Prober
 from gateway.core.errors import Outcome, Unavailable
 from gateway.core.http import Endpoint
 from gateway.core.parameters import Json
-from gateway.routing.budget import RetryBudget
 from gateway.routing.discovery import Resolver, system_resolver
 from gateway.routing.health import State
 from gateway.routing.lease import Lease
 from gateway.routing.monitor import Monitor
 from gateway.routing.policies import POLICIES
-from gateway.routing.queue import Queue
 from gateway.routing.replica import Replica, RoutingRequest
 from gateway.routing.replica_set import ReplicaSet
+from gateway.routing.state import PoolState
 
 __all__ = ["Lease", "Pool", "Replica", "RoutingRequest"]
 
 _ERRORS_SHOWN = 5
 
 
-@dataclass(slots=True)
-class _Shared:
-    """What a model's successive pools have in common."""
-
-    queue: Queue
-    budget: RetryBudget = field(default_factory=RetryBudget)
-    running: "list[Pool]" = field(default_factory=list)
-
-
 class Pool:
-    """To reload, build a pool from the `previous` one, start it, and close the old one.
+    """One model's replicas under one config, and the choice among them.
 
-    Only the last step changes the old pool, so a reload can be abandoned until then.
+    To reload, build a pool on the same `state`, start it, and close the old one. Only the last
+    step changes the old pool, so a reload can be abandoned until then.
     """
 
     def __init__(
         self,
-        name: str,
+        state: PoolState,
         config: ModelConfig,
         make_prober: Callable[[Endpoint, ReplicaConfig], Prober],
-        previous: "Pool | None" = None,
         *,
         resolver: Resolver = system_resolver,
-        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.name = name
+        self.name = state.name
+        self._state = state
         self._config = config
         self._make_prober = make_prober
-        self._clock = clock
+        self._clock = state.clock
         self._limit = config.max_concurrency or sys.maxsize
-        self._shared: _Shared = previous._shared if previous else _Shared(Queue(name, clock))
-        self._queue = self._shared.queue
+        self._queue = state.queue
         self._closed = False
         self._replicas: ReplicaSet = ReplicaSet(
-            name,
+            state,
             config,
-            previous._replicas if previous else None,
             resolver,
             self._make_monitor,
             self._reset_policies,
@@ -78,25 +64,27 @@ class Pool:
 
     @property
     def has_healthy(self) -> bool:
-        return any(replica.weight and replica.health.healthy for replica in self._heir().replicas)
+        return any(
+            replica.weight and replica.health.healthy for replica in self._current().replicas
+        )
 
     async def start(self) -> None:
         """Begin resolving and probing. Returns when every new replica has had its first probe."""
-        self._shared.running.append(self)
+        self._state.pools.append(self)
         await self._replicas.start()
 
     async def close(self) -> None:
         """Stop probing. Leases stay valid, and requests under way can still wait and retry."""
         self._closed = True
-        if self in self._shared.running:
-            self._shared.running.remove(self)
+        if self in self._state.pools:
+            self._state.pools.remove(self)
         self._queue.serve()
         await self._replicas.close()
 
     def try_acquire(self, request: RoutingRequest) -> Lease | None:
         """A place on a replica, if one can be had without waiting."""
-        if self._closed and (heir := self._heir()) is not self:
-            return heir.try_acquire(request)
+        if self._closed and (current := self._current()) is not self:
+            return current.try_acquire(request)
         now = self._clock()
         retry = bool(request.tried)
         policy = self._retry_policy if retry else self._policy
@@ -107,13 +95,13 @@ class Pool:
             health.review(now)
             if health.state is before:
                 if not retry:
-                    self._shared.budget.count_request(now)
+                    self._state.budget.count_request(now)
                 return Lease(replica, request, self._clock, self._queue.serve)
         return None
 
     async def acquire(self, request: RoutingRequest) -> Lease:
         """Raises `RateLimited` from the queue, or `Unavailable` with nothing to wait for."""
-        pool = self._heir()
+        pool = self._current()
         await pool._replicas.identify(enough=lambda: self.has_other(request))
         if lease := self._attempt(request):
             return lease
@@ -129,11 +117,11 @@ class Pool:
 
     def has_other(self, request: RoutingRequest) -> bool:
         """Whether a replica is left to try, even one that is full or looks down."""
-        return bool(self._heir()._eligible(request))
+        return bool(self._current()._eligible(request))
 
     def refuse_if_stuck(self, request: RoutingRequest) -> None:
         """Raise `Unavailable` if the most promising replica would only keep the request waiting."""
-        pool, now = self._heir(), self._clock()
+        pool, now = self._current(), self._clock()
         healths = [replica.health for replica in pool._eligible(request)]
         if any(health.admits(now) for health in healths):
             return
@@ -144,7 +132,7 @@ class Pool:
         """Whether the pool can afford another attempt. Ask once, after releasing the lease."""
         if outcome is Outcome.UNREACHABLE:
             return True
-        pool, replica = self._heir(), lease.replica
+        pool, replica = self._current(), lease.replica
         tried = {earlier.name for earlier in (*lease.tried, replica)}
         peers = (peer.health for peer in pool.replicas if peer.weight and peer.name not in tried)
         # Load is moved, not multiplied, when the trouble is with this replica and not with all.
@@ -152,7 +140,7 @@ class Pool:
             moved = any(peer.healthy and not peer.busy for peer in peers)
         else:
             moved = not replica.health.healthy and any(not peer.failing for peer in peers)
-        return moved or self._shared.budget.spend(pool._config.retry, self._clock())
+        return moved or self._state.budget.spend(pool._config.retry, self._clock())
 
     def status(self) -> Json:
         return {
@@ -161,13 +149,13 @@ class Pool:
             "replicas": [replica.status() for replica in self.replicas],
         }
 
-    def _heir(self) -> "Pool":
+    def _current(self) -> "Pool":
         """The pool that serves this one's requests: after a reload, the new one.
 
         Not so if that holds another model, for which these requests were not prepared.
         """
         if self._closed:
-            for pool in self._shared.running:
+            for pool in self._state.pools:
                 if _model_of(pool._config) == _model_of(self._config):
                     return pool
         return self
@@ -203,7 +191,7 @@ class Pool:
     def _attempt(self, request: RoutingRequest) -> Lease | None:
         if lease := self.try_acquire(request):
             return lease
-        pool = self._heir()
+        pool = self._current()
         if pool._eligible(request):
             return None
         if not pool._closed and any(
@@ -220,7 +208,7 @@ class Pool:
 
     def _reset_policies(self) -> None:
         self._policy = POLICIES[self._config.balance]()
-        # Retries take turns of their own, so that first attempts keep their exact order.
+        # Retries take turns of tcurrent own, so that first attempts keep tcurrent exact order.
         self._retry_policy = POLICIES[self._config.balance]()
 
     def _make_monitor(self, replica: Replica) -> Monitor:

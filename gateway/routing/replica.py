@@ -14,7 +14,7 @@ from gateway.routing.stats import ReplicaStats
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Replica:
-    """A reload makes new ones, which keep the `stats` and `health` of their namesakes."""
+    """One server of a pool. A reload makes new ones, which keep their `stats` and `health`."""
 
     name: str  # Unique in its pool, fit for a header, and free of secrets.
     endpoint: Endpoint
@@ -22,6 +22,7 @@ class Replica:
     weight: float
     stats: ReplicaStats
     health: Health
+    identity: tuple[object, ...]  # The settings that decide what a probe finds.
 
     @property
     def capabilities(self) -> Capabilities | None:

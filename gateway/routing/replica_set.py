@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import astuple
 from string import punctuation
 from urllib.parse import quote
-from weakref import WeakValueDictionary
 
 from gateway.config.models import ModelConfig, ReplicaConfig
 from gateway.core.http import Endpoint
@@ -14,38 +13,37 @@ from gateway.routing.discovery import Host, Resolver, host_to_resolve
 from gateway.routing.health import Health, State
 from gateway.routing.monitor import Monitor
 from gateway.routing.replica import Replica
-from gateway.routing.stats import LatencyAverage, ReplicaStats
+from gateway.routing.state import PoolState
+from gateway.routing.stats import ReplicaStats
 
 
 class ReplicaSet:
+    """The replicas of one pool. They keep what `state` knows of their namesakes."""
+
     def __init__(
         self,
-        model: str,
+        state: PoolState,
         config: ModelConfig,
-        previous: "ReplicaSet | None",
         resolver: Resolver,
         make_monitor: Callable[[Replica], Monitor],
         on_change: Callable[[], None],
     ) -> None:
-        self._model = model
+        self._state = state
         self._config = config
         self._make_monitor = make_monitor
         self._on_change = on_change
-        self._latency: LatencyAverage = previous._latency if previous else LatencyAverage()
-        # An entry lasts as long as a pool lists its replica or a request is in flight there.
-        self._stats: WeakValueDictionary[str, ReplicaStats] = (
-            previous._stats if previous else WeakValueDictionary()
-        )
         self._hosts: dict[str | None, Host] = {
-            name: Host(name, resolver, previous._hosts.get(name) if previous else None)
+            name: state.hosts.setdefault(name, Host(name, resolver))
             for name in map(host_to_resolve, config.backends)
             if name
         }
         self._monitors: dict[str, Monitor] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._closed = False
+        known = state.replicas()
         self.replicas: tuple[Replica, ...] = tuple(
-            self._enrol(name, backend, address, previous) for name, backend, address in self._list()
+            self._enrol(name, backend, address, known.get(name))
+            for name, backend, address in self._list()
         )
 
     async def start(self) -> None:
@@ -112,7 +110,7 @@ class ReplicaSet:
         """Monitor the replicas, and former ones too while they could freeze with requests."""
         wanted = {
             name: next(iter(stats.leases)).replica
-            for name, stats in self._stats.items()
+            for name, stats in self._state.stats.items()
             if stats.leases
         }
         wanted |= {replica.name: replica for replica in self.replicas}
@@ -152,7 +150,7 @@ class ReplicaSet:
                 yield (name if seen[name] == 1 else f"{name} #{seen[name]}"), backend, address
 
     def _enrol(
-        self, name: str, backend: ReplicaConfig, address: str | None, previous: "ReplicaSet | None"
+        self, name: str, backend: ReplicaConfig, address: str | None, old: Replica | None
     ) -> Replica:
         headers = {key.lower(): value.get_secret_value() for key, value in backend.headers.items()}
         if backend.api_key and (key := backend.api_key.get_secret_value()):
@@ -160,14 +158,15 @@ class ReplicaSet:
         endpoint = Endpoint(
             backend.url, address, tuple(headers.items()), self._config.timeouts.connect
         )
-        stats = self._stats.setdefault(name, ReplicaStats())
-        health = Health(f"Replica {name} of '{self._model}'", stats, self._latency)
-        if previous and (old := next((r for r in previous.replicas if r.name == name), None)):
+        stats = self._state.stats.setdefault(name, ReplicaStats())
+        health = Health(f"Replica {name} of '{self._state.name}'", stats, self._state.latency)
+        identity = self._identity(backend)
+        if old:
             if astuple(old.endpoint) == astuple(endpoint):
                 endpoint = old.endpoint  # The transport keeps its connections under this key.
-            if previous._identity(old.config) == self._identity(backend):
+            if old.identity == identity:
                 health = old.health
-        return Replica(name, endpoint, backend, backend.weight, stats, health)
+        return Replica(name, endpoint, backend, backend.weight, stats, health, identity)
 
     def _identity(self, backend: ReplicaConfig) -> tuple[object, ...]:
         """The settings that decide what a probe finds."""

@@ -10,6 +10,7 @@ from gateway.config.models import ModelConfig
 from gateway.core.capabilities import Capabilities
 from gateway.core.errors import Outcome, ReplicaTimeout
 from gateway.routing.pool import Pool
+from gateway.routing.state import PoolState
 
 HANG = object()
 
@@ -111,11 +112,12 @@ class Cluster:
         self.servers = defaultdict(Server)
         self.dns = {}
         self.pool = None
+        self._state = PoolState("m", now)
 
     def build(self, backends, **settings):
         backends = [f"https://{b}" if isinstance(b, str) and len(b) == 1 else b for b in backends]
         config = ModelConfig.model_validate({"backends": backends, **settings})
-        return Pool("m", config, self._prober, self.pool, resolver=self._resolve, clock=now)
+        return Pool(self._state, config, self._prober, resolver=self._resolve)
 
     async def load(self, backends, **settings):
         old, new = self.pool, self.build(backends, **settings)
