@@ -35,7 +35,7 @@ class CompletionsBackend(OpenAIBackend):
 
     def _screen_guide(self, job: BackendRequest) -> None:
         name = job.templating.guided_by if job.templating else "response_format"
-        relayed_blindly = job.api == self.api and self.engine.owner is None
+        relayed_blindly = job.api == self.api and self.engine.unknown
         if not self.engine.guided_by and not relayed_blindly:
             raise refusal(name, "the replica has no guided decoding that we know of (see `engine`)")
         if self.engine.guided_by == "json_schema":
@@ -54,7 +54,7 @@ class CompletionsBackend(OpenAIBackend):
         engine = self.engine
         if templating.bos and isinstance(body["prompt"], str):
             # An unknown server may heed the switch; only a tokenizer that adds a BOS says more.
-            if engine.bos_switch or (engine.owner is None and not templating.tokenizer_adds_bos):
+            if engine.bos_switch or (engine.unknown and not templating.tokenizer_adds_bos):
                 body.setdefault("add_special_tokens", False)
             else:
                 body["prompt"] = templating.without_bos(body["prompt"], self.capabilities.adds_bos)

@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 import orjson
 
 from gateway.backends.documents import WRONG_SHAPE, integer, parse, string, wrong_shape
-from gateway.backends.engines import ENGINES
 from gateway.backends.failures import openai_failure
 from gateway.backends.fast_path import ChunkFastPath
 from gateway.backends.screening import drop_or_refuse
@@ -21,15 +20,13 @@ _TOP = frozenset({*_ENVELOPE, "object", "model", "choices", "usage"})
 _CHOICE = frozenset({"index", "delta", "message", "text", "logprobs", "finish_reason"})
 _COUNTS = frozenset({"prompt_tokens", "completion_tokens", "total_tokens"})
 _REASONS = {"eos_token": "stop", "stop_sequence": "stop"}
-# From this release on, vLLM ignores the `guided_*` fields.
-_STRUCTURED_OUTPUTS_SINCE = (0, 12)
 _GUIDED = frozenset({"guided_json", "guided_regex", "guided_choice", "guided_grammar"})
 
 
 class OpenAIBackend:
     def __init__(self, capabilities: Capabilities) -> None:
         self.capabilities = capabilities
-        self.engine = ENGINES[capabilities.engine]
+        self.engine = capabilities.traits
         self.handles = self.engine.handles
 
     def screen(self, job: BackendRequest) -> tuple[str, ...]:
@@ -47,7 +44,8 @@ class OpenAIBackend:
         for ours, theirs in self.engine.renames.items():
             if body.get(ours) is not None:
                 body[theirs] = body.pop(ours)
-        if self.capabilities.version >= _STRUCTURED_OUTPUTS_SINCE:
+        since = self.engine.structured_outputs_since
+        if since and self.capabilities.version >= since:
             for name in _GUIDED.intersection(body):
                 if (guide := body.pop(name)) is not None:
                     body["structured_outputs"] = {name.removeprefix("guided_"): guide}

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from gateway.backends.documents import integer, string
 from gateway.backends.screening import refusal
+from gateway.core.engines import ENGINES
 from gateway.core.parameters import CONVERSATION, Json
 from gateway.core.tokens import Tokenized, Tokenizing
 
@@ -80,11 +81,9 @@ class _LlamaCpp:
         return string((await post("/detokenize", {"tokens": ids}))["content"])
 
 
-TOKEN_ROUTES: dict[str, TokenRoutes] = {
-    "vllm": _Vllm(),
-    "generic": _Vllm(),
-    "sglang": _SGLang(),
-    "llama.cpp": _LlamaCpp(),
+_SHAPES: dict[str, TokenRoutes] = {"vllm": _Vllm(), "sglang": _SGLang(), "llama.cpp": _LlamaCpp()}
+TOKEN_ROUTES = {
+    name: _SHAPES[engine.token_routes] for name, engine in ENGINES.items() if engine.token_routes
 }
 
 

@@ -1,7 +1,7 @@
 """Settings of a model and its replicas."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -17,19 +17,13 @@ from gateway.config.cache import ModelCacheConfig
 from gateway.config.pool import HealthConfig, QueueConfig, RetryConfig
 from gateway.config.tool_format import ToolFormatConfig
 from gateway.config.values import Count, Duration, RelativePath, Section, beside, config_folder
+from gateway.core.engines import ENGINES
 
 Api = Literal["auto", "openai", "chat", "completions", "triton", "kserve"]
-Engine = Literal[
-    "auto",
-    "vllm",
-    "sglang",
-    "llama.cpp",
-    "ollama",
-    "generic",
-    "triton-vllm",
-    "triton-trtllm",
-    "triton-llmapi",
-]
+if TYPE_CHECKING:
+    Engine = str
+else:
+    Engine = Literal[("auto", *ENGINES)]
 
 
 def _hub_id_or_folder(text: str, info: ValidationInfo) -> str:

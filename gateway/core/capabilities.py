@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from gateway.core.engines import ENGINES, Engine
+
 
 @dataclass(frozen=True, slots=True)
 class Tensor:
@@ -36,6 +38,11 @@ class Capabilities:
     decoupled: bool = True
     max_batch_size: int = 0
     parameters: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def traits(self) -> Engine:
+        """Its engine's row in the table of engines."""
+        return ENGINES[self.engine]
 
 
 class Prober(Protocol):

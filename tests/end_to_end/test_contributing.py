@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.answers import ask, user
 from tests.support.process import ROOT
-from tests.support.replicas import LlamaCpp, Response, TritonVllm
+from tests.support.replicas import Generic, LlamaCpp, Response, TritonVllm
 
 GUIDE = (ROOT / "CONTRIBUTING.md").read_text()
 TEMPLATE = """
@@ -46,6 +46,25 @@ def complete(request):
     chunks = [{"content": "He", "stop": False}, {"content": "llo", "stop": False}]
     events = "".join(f"data: {json.dumps(each)}\n\n" for each in [*chunks, end | {"content": ""}])
     return Response(200, events.encode(), "text/event-stream")
+
+
+@pytest.mark.parametrize("settings", [{}, {"engine": "acme"}], ids=["recognised", "configured"])
+def test_a_server_is_one_row(stage, extended, settings):
+    replica = Generic()
+    replica.owner = "someone" if settings else "acme-inc"
+    replica.route("GET", "/ping", lambda _: {})
+    replica.route("GET", "/health", lambda _: Response(500))
+    replica.route("POST", "/api/rank", lambda _: {"results": [{"index": 0, "score": 0.25}]})
+    model = {"backends": [stage.start(replica).url], **settings}
+    gateway = stage.gateway({"models": {"m": model}}, env=extended)
+
+    options = {"n": 2, "extra_body": {"repetition_penalty": 1.5}}
+    answer = gateway.openai.chat.completions.create(model="m", messages=[user("hi")], **options)
+    assert len(answer.choices) == 2
+    assert [sent.json["repeat_penalty"] for sent in replica.requests] == [1.5, 1.5]
+    assert "acme cannot honour it" in ask(gateway, "chat", "m", False, min_p=0.1).error
+    ranking = gateway.http.post("/rerank", json={"model": "m", "query": "q", "documents": ["a"]})
+    assert ranking.json()["results"][0]["relevance_score"] == 0.25
 
 
 def test_the_backend(stage, extended):

@@ -3,7 +3,6 @@
 import base64
 import sys
 from array import array
-from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
@@ -20,6 +19,7 @@ from gateway.backends.pooling.options import (
     wrong_task,
 )
 from gateway.core.capabilities import Capabilities
+from gateway.core.engines import PoolingRoutes
 from gateway.core.errors import GatewayError, InvalidRequest, ReplicaError
 from gateway.core.http import HttpRequest, HttpResponse
 from gateway.core.parameters import Json
@@ -30,40 +30,13 @@ _BATCH_SIZE = 256
 _EMBEDDING_ITEM = frozenset({"index", "object", "embedding", "encoding_format"})
 
 
-@dataclass(frozen=True, slots=True)
-class _Server:
-    paths: dict[str, str]  # By task. Without a route for scores, that for reranking gives them.
-    is_vllm: bool = False  # Whether it takes vLLM's options, conversations and images.
-    takes_ids: bool = True
-    takes_objects: bool = False  # Inputs to embed, such as {text, image}.
-    one_id_list: bool = False  # Whether it classifies only one list of token ids at a time.
-
-
-_EMBED = {"embed": "/v1/embeddings"}
-_VLLM = _Server(
-    _EMBED | {task: f"/{task}" for task in ("classify", "score", "rerank", "pooling")}, is_vllm=True
-)
-_SERVERS = {
-    "vllm": _VLLM,
-    "generic": _VLLM,
-    # Its /v1/score is something else: the probabilities of given tokens.
-    "sglang": _Server(
-        _EMBED | {"classify": "/v1/classify", "rerank": "/v1/rerank"},
-        takes_objects=True,
-        one_id_list=True,
-    ),
-    "llama.cpp": _Server(_EMBED | {"rerank": "/v1/rerank"}),
-    "ollama": _Server(_EMBED, takes_ids=False),
-}
-
-
 class RelayBackend:
     dropped: tuple[str, ...] = ()
 
     def __init__(
         self, request: PoolingRequest, known: Capabilities, name: str, labels: list[str] | None
     ) -> None:
-        server = _SERVERS.get(known.engine)
+        server = known.traits.pooling
         if server is None:
             raise wrong_task(request, "its replicas generate text; for others set `api: kserve`")
         by_reranking = request.task == "score" and "score" not in server.paths
@@ -72,7 +45,7 @@ class RelayBackend:
             raise wrong_task(request, f"{known.engine} has no route for that")
         if not _takes(server, request):
             raise wrong_form(request)
-        if not server.is_vllm:
+        if not server.takes_options:
             screen_options(request.fields, (), known.engine)
         self._request, self._name, self._labels = request, name, labels
         self._path = server.paths[self._task]
@@ -153,10 +126,10 @@ class RelayBackend:
         return Result(item)
 
 
-def _takes(server: _Server, request: PoolingRequest) -> bool:
+def _takes(server: PoolingRoutes, request: PoolingRequest) -> bool:
     if request.form == "tokens":
         return server.takes_ids
-    if request.form == "text" or server.is_vllm:
+    if request.form == "text" or server.takes_options:
         return True
     return server.takes_objects and all(isinstance(item, dict) for item in request.inputs)
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from gateway.backends.documents import WRONG_SHAPE
-from gateway.backends.engines import ENGINES
 from gateway.backends.probing import openai, triton
 from gateway.backends.probing.asking import Asker
 from gateway.config.models import ModelConfig, ReplicaConfig
 from gateway.core.capabilities import Capabilities
+from gateway.core.engines import ENGINES
 from gateway.core.errors import ReplicaError
 from gateway.core.http import Endpoint, Transport
 
@@ -34,7 +34,9 @@ class ReplicaProber:
         asker = self._asker
         settings = (self._api, self._engine, self._name, self._name_is_set)
         is_triton = self._api in ("triton", "kserve") or (
-            self._api == "auto" and self._engine.startswith("triton")
+            self._api == "auto"
+            and self._engine != "auto"
+            and ENGINES[self._engine].protocol == "triton"
         )
         with _odd_answers():
             listing = None if is_triton else await openai.list_models(asker)
@@ -47,7 +49,7 @@ class ReplicaProber:
         raise ReplicaError(f"{_UNRECOGNISED} Check the URL, and `api`, `engine` and `model`.")
 
     async def check(self, known: Capabilities) -> Capabilities:
-        if known.engine not in ENGINES:
+        if known.traits.protocol == "triton":
             await triton.check_ready(self._asker, known.model)
             return known
         with _odd_answers():

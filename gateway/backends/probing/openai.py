@@ -3,10 +3,10 @@
 import re
 from dataclasses import replace
 
-from gateway.backends.engines import ENGINES
 from gateway.backends.failures import openai_failure
 from gateway.backends.probing.asking import ABSENT, Asker
 from gateway.core.capabilities import Capabilities, ServedTemplate
+from gateway.core.engines import ENGINES
 from gateway.core.errors import NoChatTemplate, ReplicaError
 from gateway.core.parameters import Json
 
@@ -30,14 +30,11 @@ async def identify(
     asker: Asker, listing: list[Json], api: str, engine: str, name: str, name_is_set: bool
 ) -> Capabilities:
     engine = recognise(listing) if engine == "auto" else engine
-    if engine not in ENGINES:
+    if ENGINES[engine].protocol != "openai":
         raise ReplicaError(f"`engine: {engine}` does not go with `api: {api}`.")
     await check_health(asker, engine)
     found = with_listing(Capabilities(frozenset(), engine, name), listing, name, name_is_set)
-    if engine == "vllm":
-        found = await _ask_vllm(asker, found)
-    elif engine == "llama.cpp":
-        found = await _ask_llama_cpp(asker, found)
+    found = await _ask_about_itself(asker, found)
     return replace(
         found, apis=await _find_routes(asker, found) if api == "auto" else routes_of(api)
     )
@@ -99,7 +96,7 @@ async def _find_routes(asker: Asker, found: Capabilities) -> frozenset[str]:
         failure = openai_failure(response.status, bytes(response.body))
         if response.status not in ABSENT and not isinstance(failure, NoChatTemplate):
             apis.add(api)
-    if found.engine == "vllm" and len(apis) > 1:
+    if found.traits.token_routes == "vllm" and not found.traits.unknown and len(apis) > 1:
         messages = [{"role": "user", "content": "Hi"}]
         response = await asker.send("/tokenize", {"model": found.model, "messages": messages})
         if isinstance(openai_failure(response.status, bytes(response.body)), NoChatTemplate):
@@ -107,18 +104,19 @@ async def _find_routes(asker: Asker, found: Capabilities) -> frozenset[str]:
     return frozenset(apis)
 
 
-async def _ask_vllm(asker: Asker, found: Capabilities) -> Capabilities:
-    version = str((await asker.optional("/version") or {}).get("version"))
-    return replace(found, version=tuple(map(int, re.findall(r"\d+", version)[:2])))
-
-
-async def _ask_llama_cpp(asker: Asker, found: Capabilities) -> Capabilities:
-    props = await asker.optional("/props") or {}
-    if source := props.get("chat_template"):
-        served = ServedTemplate(source, props.get("bos_token"), props.get("eos_token"))
-        found = replace(found, template=served)
-    # Whatever comes of tokenising nothing is what the server adds.
-    added = await asker.optional("/tokenize", {"content": "", "add_special": True})
-    if added and "tokens" in added:
-        found = replace(found, adds_bos=bool(added["tokens"]))
+async def _ask_about_itself(asker: Asker, found: Capabilities) -> Capabilities:
+    engine = found.traits
+    if engine.version_page:
+        version = str((await asker.optional(engine.version_page) or {}).get("version"))
+        found = replace(found, version=tuple(map(int, re.findall(r"\d+", version)[:2])))
+    if engine.template_page:
+        props = await asker.optional(engine.template_page) or {}
+        if source := props.get("chat_template"):
+            served = ServedTemplate(source, props.get("bos_token"), props.get("eos_token"))
+            found = replace(found, template=served)
+    if engine.token_routes == "llama.cpp":
+        # Whatever comes of tokenising nothing is what the server adds.
+        added = await asker.optional("/tokenize", {"content": "", "add_special": True})
+        if added and "tokens" in added:
+            found = replace(found, adds_bos=bool(added["tokens"]))
     return found
