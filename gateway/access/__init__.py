@@ -4,38 +4,47 @@ import hashlib
 import secrets
 from collections.abc import Mapping
 
-from gateway.access.limits import RateLimit
+from gateway.access.limits import Meter, Reservation
 from gateway.access.local import require_local
-from gateway.access.window import Window
 from gateway.config.document import decode
 from gateway.config.keys import KeyConfig
 from gateway.core.errors import Forbidden, Unauthorized
 from gateway.shared.redis import RedisLink
 
-__all__ = ["Access", "Caller"]
+__all__ = ["Access", "Caller", "Reservation"]
 
 
 class Caller:
     """The holder of one key; or anybody, where there are no keys."""
 
-    def __init__(self, key: KeyConfig | None = None, limit: RateLimit | None = None) -> None:
+    def __init__(
+        self,
+        key: KeyConfig | None = None,
+        meter: Meter | None = None,
+        redis: RedisLink | None = None,
+    ) -> None:
         self.name = key.name if key else ""
         self.admin = key is not None and key.admin
-        self.limited = limit is not None
+        self.limited = meter is not None
         self._models = None if key is None or key.models is None else frozenset(key.models)
-        self._limit = limit
+        self._key = key
+        self._meter = meter
+        self._redis = redis
 
     def may_use(self, model: str) -> bool:
         return self._models is None or model in self._models
 
-    async def admit(self) -> None:
-        """Count one request, or raise `RateLimited`."""
-        if self._limit:
-            await self._limit.admit()
+    async def admit(self, estimate: int = 0) -> Reservation:
+        """Count one request and reserve `estimate` tokens, or raise `RateLimited`.
+
+        The reservation must be settled, however the request ends.
+        """
+        if self._key is None or self._meter is None:
+            return Reservation()
+        return await self._meter.admit(self._key, self._redis, estimate)
 
     def spend(self, tokens: int) -> None:
-        if self._limit:
-            self._limit.spend(tokens)
+        Reservation(self._meter).settle(tokens)
 
 
 class Access:
@@ -46,17 +55,16 @@ class Access:
         self._anonymous = None if keys else Caller()
         self._salt = secrets.token_bytes(16)
         self._callers: dict[bytes, Caller] = {}
-        self._windows: dict[str, tuple[Window, Window]] = {}
-        earlier = previous._windows if previous else {}
+        self._meters: dict[str, Meter] = {}
+        earlier = previous._meters if previous else {}
         for key in keys:
-            limit = None
-            if key.requests_per_minute or key.tokens_per_minute:
-                windows = self._windows[key.name] = earlier.get(key.name) or (Window(), Window())
-                limit = RateLimit(key, *windows, redis)
+            meter = None
+            if key.requests_per_minute or key.tokens_per_minute or key.tokens_per_day:
+                meter = self._meters[key.name] = earlier.get(key.name) or Meter(key.name)
             digest = self._digest(_secret(key))
             if twin := self._callers.get(digest):
                 raise ValueError(f"The keys {twin.name!r} and {key.name!r} have the same secret.")
-            self._callers[digest] = Caller(key, limit)
+            self._callers[digest] = Caller(key, meter, redis)
 
     def identify(self, headers: Mapping[bytes, bytes]) -> Caller:
         """Header names are in lower case. Raises `Unauthorized`."""

@@ -18,5 +18,7 @@ class KeyConfig(Section):
     """Default: unlimited."""
     tokens_per_minute: Count | None = None
     """Prompt and completion tokens together. Default: unlimited."""
+    tokens_per_day: Count | None = None
+    """The same, over the last 24 hours. Default: unlimited."""
     admin: bool = False
     """Whether it may use `/admin`."""

@@ -1,9 +1,11 @@
 import asyncio
+import hashlib
+import time
 
 import pytest
 
-from gateway.access import Access
-from gateway.access.window import Window
+from gateway.access import Access, Reservation, limits
+from gateway.access.limits import Window
 from gateway.config.cache import RedisConfig
 from gateway.config.keys import KeyConfig
 from gateway.core.errors import RateLimited
@@ -20,10 +22,39 @@ def caller_of(access):
     return access.identify({b"x-api-key": b"k"})
 
 
-async def admitted(callers):
-    outcomes = await asyncio.gather(*(caller.admit() for caller in callers), return_exceptions=True)
-    assert all(outcome is None or isinstance(outcome, RateLimited) for outcome in outcomes)
-    return outcomes.count(None)
+async def reservations(callers, estimate=0):
+    asked = (caller.admit(estimate) for caller in callers)
+    outcomes = await asyncio.gather(*asked, return_exceptions=True)
+    assert all(isinstance(outcome, Reservation | RateLimited) for outcome in outcomes), outcomes
+    return [outcome for outcome in outcomes if isinstance(outcome, Reservation)]
+
+
+async def admitted(callers, estimate=0):
+    return len(await reservations(callers, estimate))
+
+
+async def use(caller, tokens):
+    (await caller.admit()).settle(tokens)
+
+
+async def flushed(links):
+    for link in links:
+        await link.call("PING")
+
+
+class Clock:
+    """The workers' monotonic clock, to move forward."""
+
+    ahead = 0
+
+    def monotonic(self):
+        return time.monotonic() + self.ahead
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    monkeypatch.setattr(limits, "time", clock := Clock())
+    return clock
 
 
 @pytest.fixture
@@ -64,9 +95,8 @@ async def test_requests_are_limited_across_a_reload():
 
 async def test_tokens_are_limited_once_spent():
     caller = caller_of(access_with(tokens_per_minute=100))
-    caller.spend(99)
-    await caller.admit()
-    caller.spend(1)
+    await use(caller, 99)
+    await use(caller, 1)
     with pytest.raises(RateLimited, match="100 tokens per minute"):
         await caller.admit()
 
@@ -79,30 +109,106 @@ async def test_instances_share_requests_exactly(links):
 
 async def test_instances_share_tokens(links):
     one, two = (caller_of(access_with(link, tokens_per_minute=100)) for link in links)
-    one.spend(60)
-    await one.admit()
-    two.spend(60)
+    await use(one, 60)
+    await flushed(links)
+    await use(two, 60)
     with pytest.raises(RateLimited, match="tokens") as raised:
         await two.admit()
     assert 30 < raised.value.retry_after <= 60
 
 
-async def test_the_shared_wait_is_true_and_refusals_cost_nothing(server, links):
-    await caller_of(access_with(links[0], requests_per_minute=3)).admit()
-    with server.client() as db:
-        (key,) = db.keys()
-        assert 0 < db.ttl(key) <= 60
-        now = db.time()[0]
-        db.delete(key)
-        used = {f"r{now - 70}": 5, f"r{now - 57}": 2, f"r{now - 5}": 1}
-        db.hset(key, mapping={"r": 8, "from": now - 100, **used})
-    caller = caller_of(access_with(links[1], requests_per_minute=3))
-    assert await admitted([caller] * 5) == 0
+async def test_the_shared_wait_is_true_and_refusals_cost_nothing(links, clock):
+    one, two = (caller_of(access_with(link, requests_per_minute=3)) for link in links)
+    assert await admitted([one] * 2) == 2
+    clock.ahead += 40
+    await one.admit()
+    assert await admitted([two] * 5) == 0
     with pytest.raises(RateLimited) as raised:
-        await caller.admit()
-    assert raised.value.retry_after <= 3
-    await asyncio.sleep(raised.value.retry_after + 0.01)
-    assert await admitted([caller] * 5) == 2
+        await two.admit()
+    assert raised.value.retry_after <= 20
+    clock.ahead += raised.value.retry_after + 2
+    assert await admitted([two] * 5) == 2
+
+
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("limit", ["tokens_per_minute", "tokens_per_day"])
+async def test_a_burst_reserves_and_settles(links, shared, limit):
+    callers = [caller_of(access_with(link, **{limit: 1000})) for link in links if shared]
+    callers = callers or [caller_of(access_with(**{limit: 1000}))]
+    running = await reservations(callers * 50, estimate=300)
+    assert len(running) == 4
+    for reservation in running:
+        reservation.settle(200)
+        reservation.settle(10**6)
+    await flushed(links)
+    lone = await callers[0].admit(10**30)
+    assert await admitted(callers) == 0
+    lone.settle(199)
+    await flushed(links)
+    await use(callers[-1], 1)
+    await flushed(links)
+    assert await admitted(callers) == 0
+
+
+async def test_a_days_tokens_count_for_a_day(links, clock):
+    one, two = (caller_of(access_with(link, tokens_per_day=100)) for link in links)
+    await two.admit()
+    await use(one, 100)
+    await flushed(links)
+    clock.ahead += 23 * 3600
+    with pytest.raises(RateLimited, match="100 tokens per day") as raised:
+        await two.admit()
+    assert 2600 < raised.value.retry_after <= 3600
+    clock.ahead += 3601
+    assert await admitted([one, two]) == 2
+
+
+async def test_a_reservation_holds_while_its_worker_lives(links, clock, monkeypatch):
+    monkeypatch.setattr(limits, "_RENEWAL", 0.01)
+    one, two = (caller_of(access_with(link, tokens_per_minute=100)) for link in links)
+    await two.admit()
+    await one.admit(100)
+    clock.ahead += 600
+    await asyncio.sleep(0.05)
+    await flushed(links)
+    assert await admitted([two]) == 0
+    await links[0].close()
+    clock.ahead += 16
+    assert await admitted([two]) == 1
+
+
+async def test_a_cancelled_admission_reserves_nothing(links):
+    one, two = (caller_of(access_with(link, tokens_per_minute=100)) for link in links)
+    admission = asyncio.create_task(one.admit(100))
+    await asyncio.sleep(0)
+    admission.cancel()
+    await asyncio.wait([admission])
+    await flushed(links)
+    assert await admitted([one, two]) == 2
+
+
+@pytest.mark.parametrize("step", [-(10**7), -100, 100, 10**7])
+async def test_counts_survive_a_step_of_the_clock_of_redis(server, links, clock, monkeypatch, step):
+    one, two = (caller_of(access_with(link, requests_per_minute=3)) for link in links)
+    assert await admitted([one] * 2) == 2
+    stepped = limits._SCRIPT.replace("time[1] *", f"(time[1] + {step}) *")
+    assert stepped != limits._SCRIPT
+    monkeypatch.setattr(limits, "_SCRIPT", stepped)
+    with server.client() as db:
+        assert db.ttl(db.keys()[0]) > step
+    assert await admitted([two] * 3) == 1
+    assert await admitted([one]) == 0
+    clock.ahead += 61
+    assert await admitted([one, two] * 3) == 3
+
+
+async def test_counts_of_the_first_release_do_no_harm(server, links):
+    with server.client() as db:
+        name = f"{links[0].prefix}limit:{hashlib.sha256(b'team').hexdigest()[:32]}"
+        db.hset(name, mapping={"r": 1, "t": 0, "from": db.time()[0]})
+    callers = [caller_of(access_with(link, requests_per_minute=2)) for link in links]
+    assert await admitted(callers * 2) == 2
+    assert [link.status()["errors"] for link in links] == [0, 0]
 
 
 @pytest.mark.parametrize("fault", ["freeze", "kill", "restart", "fill", "damage"])
