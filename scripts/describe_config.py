@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from gateway.config.annotations import sections
 from gateway.config.known_formats import FORMATS
+from gateway.config.reading import sections
 from gateway.config.schema import Config
 
 Schema = dict[str, Any]

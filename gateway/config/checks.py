@@ -7,22 +7,23 @@ are reported together with the schema's.
 import ssl
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_type_hints
 
-from pydantic import ValidationError
+import orjson
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from gateway.config.defaults import near_miss
 from gateway.config.document import decode
-from gateway.config.faults import Fault, KeyPath, did_you_mean, dotted
-from gateway.config.headers import HEADER_NAME, HEADER_VALUE, RESERVED_HEADERS
+from gateway.config.faults import Fault, KeyPath, did_you_mean, dotted, explain
 from gateway.config.known_formats import FORMATS
 from gateway.config.models import ReplicaConfig
-from gateway.config.values import beside
-from gateway.core.parameters import KNOWN
+from gateway.config.values import HEADER_NAME, HEADER_VALUE, RESERVED_HEADERS, beside
+from gateway.core.parameters import DELIVERY, KNOWN, ChatFields, CompletionFields, Json
 
 T = TypeVar("T")
 
 _NOT_FOR_A_HEADER = "expected one line of printable ASCII, as it travels in an HTTP header"
+
+_CLIENTS_OWN = DELIVERY | {"messages", "prompt"}
 
 
 def find(data: Any, pattern: str, kind: type[T], path: KeyPath = ()) -> Iterator[tuple[KeyPath, T]]:
@@ -42,6 +43,7 @@ def find(data: Any, pattern: str, kind: type[T], path: KeyPath = ()) -> Iterator
 
 
 def named_files(data: object, folder: Path) -> dict[KeyPath, Path]:
+    """The files that the config names, by the setting that names each."""
     patterns = ("tls.ca_file", "redis.ca_file", "keys.#.key_file", "models.*.chat_template")
     return {
         path: beside(folder, Path(name))
@@ -51,6 +53,7 @@ def named_files(data: object, folder: Path) -> dict[KeyPath, Path]:
 
 
 def cross_check(data: object, files: dict[KeyPath, Path]) -> Iterator[Fault]:
+    """The faults that the schema cannot see."""
     texts: dict[KeyPath, str] = {}
     for path, file in files.items():
         try:
@@ -184,3 +187,58 @@ def _headers(data: object) -> Iterator[Fault]:
 
 def _fits_header(value: str) -> bool:
     return value.isascii() and HEADER_VALUE.fullmatch(value) is not None
+
+
+def settle_defaults(defaults: Json, path: KeyPath) -> list[Fault]:
+    """Hold a model's `defaults` to the rules of the request fields that they stand in for.
+
+    Reports what no request could carry, and turns quoted numbers into numbers, in place.
+    """
+    faults = []
+    for name in defaults:
+        here = (*path, name)
+        if name in _CLIENTS_OWN:
+            faults.append(Fault(here, "only the client can give this field"))
+        elif name in KNOWN:
+            faults += _settle(defaults, name, here)
+        elif advice := near_miss(name):
+            faults.append(Fault(here, f"unknown request field{advice}"))
+        try:
+            orjson.dumps(defaults[name])
+        except TypeError:
+            faults.append(Fault(here, "expected a value that JSON can hold"))
+    return faults
+
+
+def near_miss(name: str) -> str:
+    """Advice for a misspelt request field. Servers have their own, so it must be very near."""
+    return did_you_mean(name.replace("-", "_"), KNOWN, cutoff=0.88)
+
+
+def _settle(defaults: Json, name: str, path: KeyPath) -> list[Fault]:
+    value = defaults[name]
+    faults: list[Fault] = []
+    # `logprobs` is a switch in chat and a count in completions.
+    order = (CompletionFields, ChatFields) if type(value) is int else (ChatFields, CompletionFields)
+    for fields in order:
+        annotation = get_type_hints(fields, include_extras=True).get(name)
+        if annotation is None:
+            continue
+        adapter = TypeAdapter(annotation, config=ConfigDict(allow_inf_nan=False))
+        try:
+            settled = adapter.validate_python(value, strict=isinstance(value, bool))
+        except ValidationError as error:
+            faults = list(explain(error, value, path))
+        else:
+            defaults[name] = _with_types_of(settled, value)
+            return []
+    return faults
+
+
+def _with_types_of(settled: object, given: object) -> object:
+    """Validation drops the nested fields that it doesn't know, so take only its scalars."""
+    if isinstance(given, dict) and isinstance(settled, dict):
+        return {key: _with_types_of(settled.get(key, item), item) for key, item in given.items()}
+    if isinstance(given, list) and isinstance(settled, list):
+        return [_with_types_of(*pair) for pair in zip(settled, given, strict=True)]
+    return given if type(given) is int and type(settled) is float else settled

@@ -31,6 +31,8 @@ class Unquoted(str):
 
 @dataclass(slots=True)
 class Document:
+    """A YAML file's data, with the line of each key and the faults found in reading it."""
+
     data: object = None
     lines: dict[KeyPath, int] = field(default_factory=dict)
     faults: list[Fault] = field(default_factory=list)
@@ -54,7 +56,7 @@ def decode(content: bytes) -> str:
 
 
 def read_document(content: bytes) -> Document:
-    """Raises `ConfigError` if the file cannot be parsed; lesser faults are in the document."""
+    """Parse YAML. Raises `ConfigError` if that fails; lesser faults are in the document."""
     try:
         text = re.sub(r"\r\n?", "\n", decode(content))
     except UnicodeDecodeError as error:

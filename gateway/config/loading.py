@@ -7,11 +7,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from gateway.config.checks import cross_check, find, named_files
-from gateway.config.defaults import settle_defaults
+from gateway.config.checks import cross_check, find, named_files, settle_defaults
 from gateway.config.document import Document, read_document
-from gateway.config.explaining import explain
-from gateway.config.faults import ConfigError, Fault, KeyPath
+from gateway.config.faults import ConfigError, Fault, KeyPath, explain
 from gateway.config.reading import Reader
 from gateway.config.schema import Config
 

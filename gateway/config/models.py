@@ -12,11 +12,18 @@ from pydantic import (
     model_validator,
 )
 
-from gateway.config.addresses import replica_url
 from gateway.config.cache import ModelCacheConfig
 from gateway.config.pool import HealthConfig, QueueConfig, RetryConfig
 from gateway.config.tool_format import ToolFormatConfig
-from gateway.config.values import Count, Duration, RelativePath, Section, beside, config_folder
+from gateway.config.values import (
+    Count,
+    Duration,
+    RelativePath,
+    Section,
+    beside,
+    config_folder,
+    replica_url,
+)
 from gateway.core.engines import ENGINES
 
 Api = Literal["auto", "openai", "chat", "completions", "triton", "kserve"]

@@ -4,8 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator
 
-from gateway.config.addresses import collector_url
-from gateway.config.values import Section
+from gateway.config.values import Section, collector_url
 
 
 def _level(value: object) -> object:

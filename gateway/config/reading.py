@@ -1,23 +1,30 @@
-"""Reads data as people write it, guided by the schema, ahead of validation."""
+"""Reads data as people write it, guided by the schema, ahead of validation.
+
+Values may name environment variables: `${NAME}`, `${NAME:-default}`, and `$$` for a dollar.
+"""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import BaseModel, SecretStr
 from pydantic.fields import FieldInfo
 
-from gateway.config.annotations import alternatives, choices_of, item_of, section_of, sections
 from gateway.config.document import AMBIGUOUS_WORDS, Unquoted
-from gateway.config.faults import Fault, KeyPath, closest
+from gateway.config.faults import Fault, KeyPath, closest, did_you_mean
 from gateway.config.keys import KeyConfig
 from gateway.config.schema import Config
-from gateway.config.variables import substitute
 
 _INTEGER = re.compile(r"[-+]?[0-9]{1,100}")
 _DECIMAL = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _BOOLEANS = {"true": True, "false": False}
+
+_REFERENCE = re.compile(
+    r"\$\$|\$\{(?:(?P<name>[A-Za-z_]\w*)(?::-(?P<default>(?:(?!\$\{)[^}])*))?\})?", re.ASCII
+)
+_WITHOUT_BRACES = re.compile(r"\$[A-Z_][A-Z0-9_]+")
 
 
 class Reader:
@@ -32,6 +39,7 @@ class Reader:
         self.masks: dict[KeyPath, str] = {}
 
     def read(self, value: object, annotation: Any, path: KeyPath = ()) -> Any:
+        """The value at `path`, made ready to be validated as `annotation`. Collects its faults."""
         if section := section_of(annotation):
             if isinstance(value, Mapping):
                 return self._section(value, section, path)
@@ -141,3 +149,74 @@ def _empty_means_default(field: FieldInfo) -> bool:
     if section_of(field.annotation) or item_of(field.annotation, list, tuple, dict):
         return False
     return field.default is None or str not in alternatives(field.annotation)
+
+
+def substitute(text: str, environment: Mapping[str, str]) -> tuple[str, list[str]]:
+    """The text with its variables replaced, and a message for each that could not be."""
+    if _WITHOUT_BRACES.fullmatch(text):
+        # Taken as it stands, `key: $TEAM_KEY` would be a secret that anyone can guess.
+        return text, ["a variable needs braces, as in ${NAME}; write $$ for a dollar sign"]
+    problems = []
+
+    def replace(reference: re.Match[str]) -> str:
+        name, default = reference["name"], reference["default"]
+        if reference[0] == "$$":
+            return "$"
+        if name is None:
+            problems.append("expected ${NAME} or ${NAME:-default}; write $$ for a dollar sign")
+        elif default is not None:
+            return environment.get(name) or default
+        elif name in environment:
+            return environment[name]
+        else:
+            advice = did_you_mean(name, environment, cutoff=0.8)
+            advice = advice or f"; set it, or give a default as in ${{{name}:-default}}"
+            problems.append(f"the environment variable {name} is not set{advice}")
+        return reference[0]
+
+    return _REFERENCE.sub(replace, text), problems
+
+
+def alternatives(annotation: Any) -> list[Any]:
+    """The types that a value may have, without their constraints."""
+    origin = get_origin(annotation)
+    if origin is Annotated:
+        return alternatives(get_args(annotation)[0])
+    if origin in (Union, UnionType):
+        return [kind for member in get_args(annotation) for kind in alternatives(member)]
+    return [annotation]
+
+
+def section_of(annotation: Any) -> type[BaseModel] | None:
+    """The section that a setting of this type holds, if it holds one."""
+    for kind in alternatives(annotation):
+        if isinstance(kind, type) and issubclass(kind, BaseModel):
+            return kind
+    return None
+
+
+def item_of(annotation: Any, *containers: type) -> Any:
+    """The type of a container's items or values; None if it is no such container."""
+    for kind in alternatives(annotation):
+        if get_origin(kind) in containers:
+            return get_args(kind)[1 if get_origin(kind) is dict else 0]
+    return None
+
+
+def choices_of(annotation: Any) -> list[Any]:
+    """The literal values that a setting of this type may have."""
+    literals = (kind for kind in alternatives(annotation) if get_origin(kind) is Literal)
+    return [choice for literal in literals for choice in get_args(literal)]
+
+
+def sections(section: type[BaseModel], place: str = "") -> Iterator[tuple[str, type[BaseModel]]]:
+    """This section and all within it, each with its place, such as `models.NAME.timeouts`."""
+    yield place, section
+    for name, field in section.model_fields.items():
+        for suffix, annotation in (
+            ("", field.annotation),
+            ("[]", item_of(field.annotation, list, tuple)),
+            (".NAME", item_of(field.annotation, dict)),
+        ):
+            if inner := section_of(annotation):
+                yield from sections(inner, f"{place}.{name}{suffix}".removeprefix("."))

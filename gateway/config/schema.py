@@ -4,12 +4,19 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from gateway.config.addresses import listening_host, web_origin
 from gateway.config.cache import CacheConfig, RedisConfig
 from gateway.config.keys import KeyConfig
 from gateway.config.models import ModelConfig
 from gateway.config.observe import LogConfig, TracingConfig
-from gateway.config.values import Count, Duration, RelativePath, Section, Size
+from gateway.config.values import (
+    Count,
+    Duration,
+    RelativePath,
+    Section,
+    Size,
+    listening_host,
+    web_origin,
+)
 
 
 class ServerConfig(Section):

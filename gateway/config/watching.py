@@ -31,6 +31,8 @@ Snapshot = dict[Path, str]
 
 @dataclass(slots=True)
 class ConfigState:
+    """What `/admin/status` shows of the config file and its reloads."""
+
     path: Path
     loaded_at: float  # Wall time at which the config in use was applied.
     digest: str  # The start of its file's SHA-256.
@@ -41,7 +43,10 @@ class ConfigState:
 
 
 class ConfigWatcher:
-    """`config` is what `load(path)` gave at the start. `load` is called in a thread."""
+    """Polls the config's files, and calls `apply` with each valid edit.
+
+    `config` is what `load(path)` gave at the start. `load` is called in a thread.
+    """
 
     def __init__(
         self,

@@ -3,7 +3,7 @@
 import re
 from urllib.parse import quote, urlsplit
 
-from gateway.config.headers import HEADER_NAME, HEADER_VALUE, RESERVED_HEADERS
+from gateway.config.values import HEADER_NAME, HEADER_VALUE, RESERVED_HEADERS
 from gateway.core.errors import InvalidRequest, ReplicaUnreachable
 from gateway.core.http import Endpoint, HttpRequest
 
