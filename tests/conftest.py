@@ -1,6 +1,8 @@
 """Fixtures for tests that run the gateway as a process. `README.md` shows their use."""
 
 import contextlib
+import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -9,6 +11,10 @@ from tests.support.process import Gateway
 from tests.support.replicas import Replica
 from tests.support.replicas.server import CRASHES
 from tests.support.tokenizer import write_tokenizer
+
+# Without bytecode on disk, each worker and each command would compile the package again.
+sys.dont_write_bytecode = False
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 # Every run tries the same examples, and none fails because the machine is busy.
 settings.register_profile(
@@ -35,8 +41,8 @@ class Stage(contextlib.ExitStack):
             self.replicas.append(server)
         return self.enter_context(server)
 
-    def gateway(self, config, *arguments, env=None):
-        return self.start(Gateway(self._folders.mktemp("gateway"), config, *arguments, env=env))
+    def gateway(self, config, *arguments, **options):
+        return self.start(Gateway(self._folders.mktemp("gateway"), config, *arguments, **options))
 
     def tokenizer(self, **settings):
         return str(write_tokenizer(self._folders.mktemp("tokenizer"), **settings))

@@ -15,6 +15,8 @@ from pathlib import Path
 import httpx
 import psutil
 
+from tests.support.ports import free_port
+
 ROOT = Path(__file__).parents[2]
 ALL_CORES = sorted(os.sched_getaffinity(0))
 PROXY_CORE, LOAD_CORE = ALL_CORES[-1], ALL_CORES[0]
@@ -73,11 +75,6 @@ class Server:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 class Servers(contextlib.ExitStack):

@@ -11,8 +11,8 @@ import trustme
 
 from tests.end_to_end.observe.watching import program
 from tests.support.asking import HI
+from tests.support.ports import free_port
 from tests.support.process import wait_for
-from tests.support.redis import free_port
 from tests.support.replicas import Gate, Vllm
 
 pytestmark = pytest.mark.real

@@ -13,7 +13,7 @@ import pytest
 
 from tests.real.installed import installed, serving
 from tests.real.triton import DEFAULT_TEXT, run_triton
-from tests.support.redis import free_port
+from tests.support.ports import free_port
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(900)]
 

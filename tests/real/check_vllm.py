@@ -14,8 +14,8 @@ import pytest
 
 from tests.real.installed import serving
 from tests.support.answers import FRONTS, ask, ask_directly
+from tests.support.ports import free_port
 from tests.support.process import wait_for
-from tests.support.redis import free_port
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(3600)]
 

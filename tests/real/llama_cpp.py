@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 
 from tests.real.installed import installed, serving
-from tests.support.redis import free_port
+from tests.support.ports import free_port
 
 CONTEXT_LENGTH = 512
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tests.real.installed import installed, serving
 from tests.real.triton_repository import SOURCES, write_repository
-from tests.support.redis import free_port
+from tests.support.ports import free_port
 
 DEFAULT_TEXT = "Hello world é€😀!"
 DEFAULT_TOKEN_COUNT = 5

@@ -15,7 +15,8 @@ from gateway.config.keys import KeyConfig
 from gateway.core.errors import RateLimited
 from gateway.shared.redis import RedisLink, RedisUnavailable
 from tests.support.cache import Client, Numbering, chat, model_of, until
-from tests.support.redis import RedisServer, free_port
+from tests.support.ports import free_port
+from tests.support.redis import RedisServer
 
 
 @contextlib.asynccontextmanager

@@ -10,6 +10,8 @@ from tests.support.process import wait_for
 
 HERMES = (Path(__file__).parents[1] / "real" / "hermes.jinja").read_text()
 _NUMBERS = itertools.count()
+# Each test reloads, and its config is replaced in one step: there is no save to wait out.
+_HASTE = {"gateway.config.watching._QUIET_TIME": 0.001}
 
 
 def status(gateway):
@@ -31,7 +33,9 @@ class Fleet:
         self.gateways = []
         self._config, self._models = config, {}
         self._tokenizer = stage.tokenizer(template=HERMES)
-        self._start = lambda config: [stage.gateway(config, env=env) for _ in range(instances)]
+        self._start = lambda config: [
+            stage.gateway(config, env=env, constants=_HASTE) for _ in range(instances)
+        ]
 
     def serve(self, *replicas, **settings):
         """A replica is anything with a `url`, or an entry of `backends`."""

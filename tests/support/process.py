@@ -7,34 +7,63 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 import httpx
-import openai
 
-from tests.support.redis import free_port
+from tests.support.launcher import ENV, ROOT, Fork
+from tests.support.ports import free_port, release_port
 
-ROOT = Path(__file__).parents[2]
+__all__ = ["PATIENCE", "ROOT", "Gateway", "run_command", "wait_for"]
+
 PATIENCE = 60
 
 
 def wait_for(condition, timeout=30):
     """Wait until `condition()` gives something true, and return that."""
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.01)
+        waited = time.monotonic() - began
+        assert waited < timeout, "the condition never came true"
+        time.sleep(min(0.005 + waited / 4, 0.05))  # Asking often takes CPU from what is awaited.
     return result
+
+
+def run_command(folder, *arguments, env=None):
+    """Run `gateway` with these arguments in a folder, and return a `CompletedProcess`."""
+    with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
+        process = _start(arguments, folder, stdout, stderr, env)
+        try:
+            status = process.wait(2 * PATIENCE)
+        finally:
+            process.kill()
+        stdout.seek(0)
+        stderr.seek(0)
+        return subprocess.CompletedProcess(arguments, status, stdout.read(), stderr.read())
+
+
+def _start(arguments, folder, stdout, stderr, env, constants=()):
+    with Path(os.devnull).open() as stdin:
+        common = {"stdin": stdin, "stdout": stdout, "stderr": stderr, "cwd": folder}
+        if env is None:
+            return Fork("gateway", *arguments, **common, constants=constants)
+        command = [sys.executable, "-m", "gateway", *map(str, arguments)]
+        return subprocess.Popen(
+            command, env=os.environ | ENV | env, start_new_session=True, **common
+        )
 
 
 class Gateway:
     """`with Gateway(folder, config) as gateway:` runs `gateway serve` at `gateway.url`.
 
     `config` is a dict, YAML text, or None for no file. `arguments` go on the command line.
+    It is a `Fork`, with that class's `constants`. With `env`, even an empty one, it is a new
+    interpreter instead.
     """
 
-    def __init__(self, folder, config, *arguments, env=None):
+    def __init__(self, folder, config, *arguments, env=None, constants=()):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.port = free_port()
@@ -44,17 +73,20 @@ class Gateway:
         self._stdout = self.folder / f"gateway-{self.port}.out"
         self._stderr = self.folder / f"gateway-{self.port}.err"
         self._arguments = ["--port", str(self.port), *map(str, arguments)]
-        self._env = {"PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1", **(env or {})}
+        self._env, self._constants = env, constants
         if config is not None:
             self.write_config(config)
             self._arguments += ["--config", str(self.config_path)]
 
     @functools.cached_property
     def http(self):
-        return httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False)
+        # There is no TLS to verify, and loading the certificates is slow.
+        return httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False, verify=False)
 
     @functools.cached_property
     def openai(self):
+        import openai  # It takes a second, which most test files need not pay.
+
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
     def write_config(self, config):
@@ -67,13 +99,9 @@ class Gateway:
 
     def start(self, wait=True):
         with self._stdout.open("ab") as stdout, self._stderr.open("ab") as stderr:
-            self.process = subprocess.Popen(
-                [sys.executable, "-m", "gateway", "serve", *self._arguments],
-                stdout=stdout,
-                stderr=stderr,
-                cwd=self.folder,
-                env=os.environ | self._env,
-                start_new_session=True,
+            arguments = ["serve", *self._arguments]
+            self.process = _start(
+                arguments, self.folder, stdout, stderr, self._env, self._constants
             )
         if wait:
             try:
@@ -99,6 +127,7 @@ class Gateway:
         """End it and its workers at once."""
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.kill()  # A new fork may not lead its group yet.
         self.process.wait()
 
     @property
@@ -130,3 +159,4 @@ class Gateway:
             if client in vars(self):
                 vars(self).pop(client).close()
         self.kill()
+        release_port(self.port)

@@ -2,7 +2,6 @@
 
 import shutil
 import signal
-import socket
 import subprocess
 import tempfile
 import time
@@ -12,11 +11,7 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+from tests.support.ports import free_port, release_port
 
 
 class RedisServer:
@@ -91,6 +86,7 @@ class RedisServer:
     def __exit__(self, *_):
         self.kill()
         shutil.rmtree(self._folder, ignore_errors=True)
+        release_port(self.port)
 
     def _config(self):
         yield "bind 127.0.0.1"

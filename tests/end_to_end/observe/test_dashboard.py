@@ -13,8 +13,9 @@ from tests.real.installed import serving
 from tests.support.asking import chat
 from tests.support.fleet import preferred
 from tests.support.pending import send
+from tests.support.ports import free_port
 from tests.support.process import ROOT, wait_for
-from tests.support.redis import RedisServer, free_port
+from tests.support.redis import RedisServer
 from tests.support.replicas import Fail, Gate, Vllm
 
 pytestmark = pytest.mark.real

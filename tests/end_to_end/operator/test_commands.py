@@ -1,15 +1,13 @@
 import json
-import os
 import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from tests.support.asking import HI, chat, content
-from tests.support.process import ROOT, Gateway, wait_for
-from tests.support.redis import RedisServer, free_port
+from tests.support.ports import free_port
+from tests.support.process import ROOT, Gateway, run_command, wait_for
+from tests.support.redis import RedisServer
 from tests.support.replicas import LlamaCpp, Ollama, TritonEnsemble, TritonVllm, Vllm
 from tests.support.tokenizer import SPECIAL_IDS, tokenizer_json
 
@@ -21,14 +19,7 @@ def run(tmp_path):
             text = config if isinstance(config, str) else json.dumps(config)
             (tmp_path / "config.yaml").write_text(text)
         (tmp_path / "request.json").write_text(json.dumps(request))
-        result = subprocess.run(
-            [sys.executable, "-m", "gateway", *map(str, arguments)],
-            cwd=tmp_path,
-            env=os.environ | {"PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1"},
-            capture_output=True,
-            text=True,
-            timeout=120,
-        )
+        result = run_command(tmp_path, *arguments)
         result.output = result.stdout + result.stderr
         assert "Traceback" not in result.output
         return result

@@ -1,11 +1,11 @@
 """A replica that tells stories in a process of its own, to kill and to freeze."""
 
 import signal
-import subprocess
+import socket
 import sys
-from pathlib import Path
 
 import tests.support.replicas as replicas
+from tests.support.launcher import Fork
 from tests.support.stories import storyteller
 
 
@@ -19,24 +19,24 @@ class ReplicaProcess:
         self._process = None
 
     def start(self):
-        self._process = subprocess.Popen(
-            [sys.executable, "-m", __spec__.name, *self._arguments],
-            cwd=Path(__file__).parents[3],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-        )
-        assert self._process.stdout.readline(), "the replica did not start"
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            self._channel = ours.makefile("rwb")
+            streams = {"stdin": theirs, "stdout": theirs, "stderr": sys.__stderr__}
+            self._process = Fork(__spec__.name, *self._arguments, **streams)
+        assert self._channel.readline(), "the replica did not start"
         return self
 
     @property
     def in_flight(self):
-        self._process.stdin.write(b"\n")
-        self._process.stdin.flush()
-        return int(self._process.stdout.readline())
+        self._channel.write(b"\n")
+        self._channel.flush()
+        return int(self._channel.readline())
 
     def kill(self):
-        with self._process:
-            self._process.kill()
+        self._process.kill()
+        self._process.wait()
+        self._channel.close()
 
     def freeze(self):
         self._process.send_signal(signal.SIGSTOP)

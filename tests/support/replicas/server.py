@@ -5,8 +5,6 @@ import functools
 import inspect
 import json
 import re
-import socket
-import sys
 import threading
 import traceback
 from dataclasses import dataclass
@@ -14,6 +12,8 @@ from http import HTTPStatus
 from urllib.parse import unquote
 
 import httptools
+
+from tests.support.ports import free_port, release_port
 
 # What handlers raised. A fixture fails the test that leaves anything here.
 CRASHES = []
@@ -174,14 +174,8 @@ class Server:
         self.connections = set()
         self.accepted = 0
         self._routes = []
-        # Linux lets a socket that doesn't listen keep the port while the server is down.
-        self._holder = socket.socket()
-        self._holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._holder.bind((host, port))
-        self.port = self._holder.getsockname()[1]
+        self.port = free_port(host, port)
         self.url = f"http://{host}:{self.port}"
-        if sys.platform != "linux":
-            self._holder.close()
 
     def route(self, method, pattern, handler):
         """Answer a path, in place of any earlier route that matches it.
@@ -233,4 +227,4 @@ class Server:
 
     def __exit__(self, *_):
         self.stop()
-        self._holder.close()
+        release_port(self.port, self.host)
