@@ -31,7 +31,10 @@ class Prompter:
         # Some templates let blank lines slip out before it.
         self._bos = re.compile(rf"\s*(?:{'|'.join(map(re.escape, spellings))})")
         self.syntax = detect_syntax(
-            lambda fields: template.render(fields).text, template.source, tool_format
+            lambda fields: template.render(fields).text,
+            template.source,
+            tool_format,
+            files.end_tokens,
         )
 
     def prompt(self, fields: Json, deadline: float | None = None) -> ChatPrompt:

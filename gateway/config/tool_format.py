@@ -30,6 +30,8 @@ class ToolFormatConfig(Section):
     `{type}` or `{is_string}`. Default: the arguments are one JSON object."""
     nested: bool = False
     """Objects and lists are written as arguments within arguments, with the key `item` in lists."""
+    encoding: Literal["text", "json", "xml"] = "text"
+    """How a string is written as a `{value}`: as it is, as JSON, or with entities like `&lt;`."""
     name_key: str = "name"
     """The key of the name in an `{object}`."""
     arguments_key: str = "arguments"

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from gateway.chat.syntax.grammar import TAG, Grammar, Shape, is_tag, words
 from gateway.chat.syntax.output import Tools
@@ -48,7 +48,10 @@ _EXAMPLES = {
 
 
 def detect_syntax(
-    render: Callable[[Json], str], source: str, setting: str | ToolFormatConfig
+    render: Callable[[Json], str],
+    source: str,
+    setting: str | ToolFormatConfig,
+    end_tokens: Sequence[str] = (),
 ) -> Syntax:
     """`render` takes an OpenAI chat body, `source` is the template, `setting` is `tool_format`."""
     probe = _Probe(render, source)
@@ -76,7 +79,7 @@ def detect_syntax(
         describes_tools=describes_tools,
         needs_tools=probe.needs_tools,
         history=history,
-        turn_ends=probe.turn_ends(),
+        turn_ends=[*end_tokens, *probe.turn_ends()],
     )
 
 

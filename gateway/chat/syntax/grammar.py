@@ -11,6 +11,7 @@ from gateway.config.tool_format import PLACEHOLDER, ToolFormatConfig
 TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 _FENCE = re.compile(r"```\w*")
 _NEWLINE = exact("\n")
+ENTITIES = ("&amp;", "&lt;", "&gt;", "&quot;", "&apos;", "&#34;", "&#39;", "&#x27;")
 
 
 def _sides(patterns: Iterable[str], placeholder: str) -> list[tuple[str, str]]:
@@ -129,6 +130,7 @@ class TagGrammar:
         heads = _patterns(_distinct(before for before, _ in sides))
         ends = _patterns(_distinct(after for _, after in sides))
         self.nested = config.nested
+        self.encoding = config.encoding
         self.padded = "\n{value}\n" in config.argument[0]
         self.next = Markers(
             argument=[SPACE + head for head in heads],
@@ -142,6 +144,7 @@ class TagGrammar:
             value_end=_on_a_new_line_or_not(ends) if self.padded else ends,
             argument=_on_a_new_line_or_not(heads),
             call_end=_on_a_new_line_or_not(call_ends),
+            entity=map(exact, ENTITIES if config.encoding == "xml" else ()),
         )
 
 
@@ -189,6 +192,7 @@ class Grammar:
         tags = (tag for marker in markers for tag in TAG.findall(marker))
         self.markers = tuple(_distinct([*markers, *tags]))
 
+        self.is_plain = not (reasoning or tool_format)  # Then there is nothing to parse.
         self.edge = Markers(start=[exact(block.start)] if block else [], end=block_ends)
         self.header = _header(channels) if channels else Markers()
         self.reasoning = Stretch(end=block_ends + message_ends, call=marked if block else [])

@@ -8,7 +8,7 @@ from gateway.chat.syntax.guided import arguments_schema, calls_schema
 from gateway.chat.syntax.output import Tools
 from gateway.chat.syntax.parser import Parser
 from gateway.chat.syntax.prompting import History, describe_tools
-from gateway.chat.syntax.reasoning import REASONING_FORMATS
+from gateway.chat.syntax.reasoning import REASONING_FORMATS, ReasoningFormat
 from gateway.config.tool_format import ToolFormatConfig
 from gateway.core.errors import InvalidRequest
 from gateway.core.events import Stage
@@ -45,10 +45,9 @@ class Plan:
 
     def parser(self, prompt: str, choice: int) -> Stage | None:
         """`prompt` is the final text, with its suffix."""
-        grammar = self._grammar
-        if not (grammar.calls or grammar.block or grammar.channels):
+        if self._grammar.is_plain:
             return None
-        return Parser(grammar, self._tools, choice, prompt, self._prefill())
+        return Parser(self._grammar, self._tools, choice, prompt, self._prefill())
 
     def _is_constrained(self) -> bool:
         response_format = self.fields.get("response_format") or {}
@@ -81,8 +80,15 @@ class Syntax:
         needs_tools: bool = False,
         history: History | None = None,
         turn_ends: Sequence[str] = (),
+        reasoning: ReasoningFormat | None = None,
+        unreadable: str | None = None,
     ) -> None:
-        """`prints_tools` and `needs_tools` are said of the template, `describes_tools` of us."""
+        """`prints_tools` and `needs_tools` are said of the template, `describes_tools` of us.
+
+        `reasoning` describes a `reasoning_format` that is not in the table. `unreadable` says why
+        no answer of this model can be read, if so.
+        """
+        self.unreadable = unreadable
         # Calls that we cannot read are no obstacle to those that guided decoding forces.
         name, self._config = call_format or (None, ToolFormatConfig())
         self._offers_tools = prints_tools or describes_tools
@@ -91,7 +97,7 @@ class Syntax:
         self._describes_tools = describes_tools
         self._needs_tools = needs_tools
         self._history = history
-        reasoning = REASONING_FORMATS[reasoning_format] if reasoning_format else None
+        reasoning = reasoning or REASONING_FORMATS.get(reasoning_format or "")
         self._without_tools = Grammar(reasoning)
         self._with_tools = Grammar(reasoning, self._config, turn_ends)
 
@@ -101,6 +107,8 @@ class Syntax:
         return (self._with_tools if self.tool_format else self._without_tools).markers
 
     def plan(self, fields: Json) -> Plan:
+        if self.unreadable:
+            raise InvalidRequest(self.unreadable, param="messages")
         choice = fields.get("tool_choice") or "auto"
         if not fields.get("tools"):
             if choice not in ("auto", "none"):

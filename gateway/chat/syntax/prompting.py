@@ -1,5 +1,6 @@
 """Writes into the messages what a template has no place for: tools, calls and their results."""
 
+import html
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -63,7 +64,8 @@ def _write_argument(config: ToolFormatConfig, key: str, value: object) -> str:
     elif config.nested and isinstance(value, list):
         text = "".join(_write_argument(config, "item", item) for item in value)
     else:
-        text = value if isinstance(value, str) else _json(value)
+        text = value if isinstance(value, str) and config.encoding != "json" else _json(value)
+        text = html.escape(text, quote=False) if config.encoding == "xml" else text
     kinds = {str: "string", bool: "boolean", dict: "object", list: "array", type(None): "null"}
     kind = kinds.get(type(value), "number")
     return _fill(

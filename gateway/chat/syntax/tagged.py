@@ -1,5 +1,7 @@
 """Reads arguments that each have their own tags, and writes them as one JSON object."""
 
+import html
+
 from gateway.chat.syntax.grammar import TagGrammar
 from gateway.chat.syntax.literals import Literals, escape
 from gateway.chat.syntax.markers import SPACE, Found, Markers, exact
@@ -86,13 +88,15 @@ class TaggedCall:
             if first and first.kind == "argument":
                 is_list = "array" in types and first.fields["key"] == "item"
                 return (yield from self._nested(schema, is_list, depth + 1))
+        if grammar.encoding == "json":
+            return (yield from self._literal())
         if grammar.padded and (yield from scanner.ahead()) == "\n":
             scanner.skip(1)
         start = None if types == STRING else (yield from scanner.peek(_LITERAL_START))
         if "string" in types:
             return (yield from self._of_any_type(types) if start else self._string())
-        if start and start.kind == "container" and types & CONTAINERS:
-            return (yield from self._container())
+        if start and start.kind == "container" and types & CONTAINERS and grammar.encoding != "xml":
+            return (yield from self._literal())
         return (yield from self._of_any_type(types))
 
     def _nested(self, schema: Schema, is_list: bool, depth: int) -> Reading[bool]:
@@ -112,7 +116,7 @@ class TaggedCall:
             write('"')
         return whole
 
-    def _container(self) -> Reading[bool]:
+    def _literal(self) -> Reading[bool]:
         yield from self._scanner.spaces()
         if not (yield from self._literals.read(self._sink.write)):
             return False
@@ -130,6 +134,9 @@ class TaggedCall:
     def _bare_text(self, write: Write) -> Reading[bool]:
         scanner = self._scanner
         while found := (yield from scanner.until(self._grammar.within_value, write)):
+            if found.kind == "entity":
+                write(html.unescape(scanner.skip(len(found.text))))
+                continue
             if (yield from self._ends_value(found)):
                 if found.kind == "value_end":
                     scanner.skip(len(found.text))

@@ -163,6 +163,10 @@ def test_prompt_asks_for_the_templates_own_format():
             "@@f\n[[s]]1[[/]][[n]]1[[/]]@@end",
         ),
         (
+            "{call: '<do {name}>{arguments}</do>', argument: '<{key}>{value}</>', encoding: json}",
+            '<do f><s>"\\u0031"</><n>1</></do>',
+        ),
+        (
             "around_each: ['<a>{call}</a>', '<b>{call}</b>']",
             '<b>{"name": "f", "arguments": {"s": "1", "n": 1}}</b>',
         ),
