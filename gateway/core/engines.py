@@ -28,6 +28,31 @@ class PoolingRoutes:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class MetricNames:
+    """An engine's Prometheus series for each of `EngineMetrics`: `name`, or `name{label="x"}`."""
+
+    pages: tuple[str, ...] = ("/metrics",)  # The first that exists is read.
+    waiting: str | None = None
+    running: str | None = None
+    # Only counters that move while a request runs, not at its end.
+    progress: tuple[str, ...] = ()
+    cache_tokens: str | None = None
+    # If given, the size is the product of these labels of `cache_tokens`, and not its value.
+    cache_labels: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EngineMetrics:
+    """What a replica reports of itself, counting all its clients. None where it does not say."""
+
+    waiting: float | None = None  # Requests that it has not begun.
+    running: float | None = None
+    # Changes whenever the engine generates. It may stand still during a long prefill.
+    progress: float | None = None
+    cache_tokens: float | None = None  # The size of its KV cache.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Engine:
     """One row of the table: what one kind of server takes, and where it departs from its API."""
 
@@ -48,6 +73,8 @@ class Engine:
     template_page: str | None = None
     # Whether it refuses a model name that it does not list.
     checks_model: bool = False
+    # Its own figures of load and progress.
+    metrics: MetricNames | None = None
 
     # Requests for text.
 
@@ -99,6 +126,7 @@ _VLLM_AND_SGLANG_ONLY = _VLLM_ONLY | {
     *("skip_special_tokens", "spaces_between_special_tokens", "suffix"),
 }
 _AS_OPENAI = frozenset({"n", "prompts", "token_ids", "echo"})
+_VLLM_PROGRESS = ("vllm:generation_tokens_total", "vllm:prompt_tokens_total")
 _VLLM_POOLING = PoolingRoutes(
     paths=_EMBED | {task: f"/{task}" for task in ("classify", "score", "rerank", "pooling")},
     takes_options=True,
@@ -109,6 +137,13 @@ ENGINES: dict[str, Engine] = {
         owner="vllm",
         version_page="/version",
         checks_model=True,
+        metrics=MetricNames(
+            waiting="vllm:num_requests_waiting",
+            running="vllm:num_requests_running",
+            progress=_VLLM_PROGRESS,
+            cache_tokens="vllm:cache_config_info",
+            cache_labels=("block_size", "num_gpu_blocks"),
+        ),
         handles=_AS_OPENAI | {"truncate_prompt_tokens"},
         structured_outputs_since=(0, 12),
         default_limit=16,
@@ -120,6 +155,13 @@ ENGINES: dict[str, Engine] = {
     "sglang": Engine(
         owner="sglang",
         health=None,
+        metrics=MetricNames(
+            waiting="sglang:num_queue_reqs",
+            running="sglang:num_running_reqs",
+            # Its `generation_tokens_total` moves only when a request ends.
+            progress=("sglang:realtime_tokens_total",),
+            cache_tokens="sglang:max_total_num_tokens",
+        ),
         handles=_AS_OPENAI,
         ignores=_VLLM_ONLY | {"suffix"},
         renames={"include_stop_str_in_output": "no_stop_trim"},
@@ -136,6 +178,12 @@ ENGINES: dict[str, Engine] = {
     "llama.cpp": Engine(
         owner="llamacpp",
         template_page="/props",
+        metrics=MetricNames(
+            pages=("/metrics", "/metrics?model={model}"),  # The second is for its router mode.
+            waiting="llamacpp:requests_deferred",
+            running="llamacpp:requests_processing",
+            progress=("llamacpp:n_decode_total",),
+        ),
         # It refuses more choices than it has slots, and counts one prompt of a list.
         handles=frozenset({"token_ids"}),
         ignores=_VLLM_AND_SGLANG_ONLY,
@@ -164,9 +212,14 @@ ENGINES: dict[str, Engine] = {
         pooling=_VLLM_POOLING,
     ),
     # A Triton model's inputs are read from its metadata, by the dialect of the row's name.
-    "triton-vllm": Engine(protocol="triton"),
+    "triton-vllm": Engine(protocol="triton", metrics=MetricNames(progress=_VLLM_PROGRESS)),
     "triton-trtllm": Engine(
         protocol="triton",
+        metrics=MetricNames(
+            waiting='nv_trt_llm_request_metrics{request_type="waiting"}',
+            running='nv_trt_llm_request_metrics{request_type="active"}',
+            progress=('nv_trt_llm_general_metrics{general_type="iteration_counter"}',),
+        ),
         to_keep_tokens="Set skip_special_tokens to false in the postprocessing model.",
     ),
     "triton-llmapi": Engine(protocol="triton"),

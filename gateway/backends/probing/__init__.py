@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from gateway.backends.documents import WRONG_SHAPE
 from gateway.backends.probing import openai, triton
 from gateway.backends.probing.asking import Asker
+from gateway.backends.probing.metrics import MetricsReader
 from gateway.config.models import ModelConfig, ReplicaConfig
 from gateway.core.capabilities import Capabilities
-from gateway.core.engines import ENGINES
+from gateway.core.engines import ENGINES, EngineMetrics
 from gateway.core.errors import ReplicaError
 from gateway.core.http import Endpoint, Transport
 
@@ -25,12 +26,14 @@ class ReplicaProber:
         replica: ReplicaConfig,
     ) -> None:
         self._asker = Asker(transport, endpoint, model.health.timeout)
+        self._metrics = MetricsReader(self._asker)
         self._api = replica.api or model.api
         self._engine = replica.engine or model.engine
         self._name = replica.model or model.model or name
         self._name_is_set = bool(replica.model or model.model)
 
     async def identify(self) -> Capabilities:
+        self._metrics.forget()
         asker = self._asker
         settings = (self._api, self._engine, self._name, self._name_is_set)
         is_triton = self._api in ("triton", "kserve") or (
@@ -61,6 +64,9 @@ class ReplicaProber:
                 return await self.identify()
             found = openai.with_listing(known, listing, self._name, self._name_is_set)
         return known if found == known else found
+
+    async def read_metrics(self, known: Capabilities) -> EngineMetrics | None:
+        return await self._metrics.read(known)
 
 
 async def held_models(transport: Transport, endpoint: Endpoint, timeout: float) -> list[str]:
