@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from gateway.access import Access
 from gateway.chat.files import ModelFiles, ModelFilesError, load_model_files
 from gateway.config.faults import KeyPath
 from gateway.config.loading import load_config
@@ -23,17 +22,13 @@ class Loader:
 
     def load(self, path: Path) -> Config:
         """Blocks. Raises `ConfigError`."""
-        return load_config(path, self.faults)
+        return load_config(path, self.faults, revoking=True)
 
     def faults(self, config: Config) -> Iterator[tuple[KeyPath, str]]:
         try:
             check_tracing(config.tracing)
         except TracingUnavailable as error:
             yield ("tracing", "endpoint"), str(error)
-        try:
-            Access(config.keys, None)
-        except ValueError as error:
-            yield ("keys",), str(error)
         files: list[ModelFiles] = []
         for name, model in config.models.items():
             local = _without_hub_files(model)

@@ -37,6 +37,7 @@ def json_schema() -> Schema:
     parts = schema.pop("$defs")
     for section in (schema, *parts.values()):
         del section["title"]
+        section.pop("description", None)  # A class's docstring is for developers.
         section["properties"] = {
             name: _setting(field, required=name in section.get("required", []))
             for name, field in section["properties"].items()
@@ -71,7 +72,8 @@ def _forms(kind: Schema) -> list[Schema]:
     """The ways to write one kind of value."""
     if unit := _UNIT_PATTERNS.get(kind.get("x-kind", "")):
         with_unit = _TEXT | {"pattern": rf"^([0-9]+\.?[0-9]*|\.[0-9]+) *({unit})?$"}
-        return [{"type": "number", "exclusiveMinimum": 0}, with_unit, _VARIABLE]
+        bound = {"minimum" if "minimum" in kind else "exclusiveMinimum": 0}
+        return [{"type": "number", **bound}, with_unit, _VARIABLE]
     if "enum" in kind or kind.get("type") == "boolean":
         return [kind, _VARIABLE]
     if kind.get("type") in ("integer", "number"):
@@ -100,6 +102,8 @@ def _default(field: Schema) -> Any:
     default = field.get("default")
     if isinstance(default, dict) or default in (None, "", []):
         return None
+    if default == 0 and field.get("x-kind") == "duration":
+        return "0s"
     for unit, size in _UNITS.get(field.get("x-kind", ""), {}).items():
         if (count := round(default / size, 6)).is_integer():
             return f"{count:.0f}{unit}"
@@ -126,6 +130,8 @@ def _in_words(kind: Schema, places: dict[str, str]) -> str:
         return f"[section](#{''.join(filter(lambda c: c.isalnum() or c == '_', place.lower()))})"
     if "x-kind" in kind or kind.get("format") == "path":
         return str(kind.get("x-kind", "path"))
+    if kind.get("format") == "date-time":
+        return "date or time"
     if "enum" in kind:
         return ", ".join(map(_code, kind["enum"]))
     if "items" in kind:

@@ -6,6 +6,7 @@ from typing import IO
 
 import click
 
+from gateway.access.keys import revocations, secrets_of
 from gateway.cli import checking, explaining, serving
 from gateway.cli.discovery import config_for_backends
 from gateway.config.loading import ConfigError
@@ -62,6 +63,8 @@ def serve(
     else:
         path = path or _DEFAULT_FILE
         config = _load(path, loader)
+    if config.keys and not any(secret for key in config.keys for secret in secrets_of(key)):
+        raise click.ClickException(" ".join(["No key has a secret.", *revocations(config.keys)]))
     server = config.server
     listener = serving.listen(host or server.host, server.port if port is None else port)
     serving.serve(config, path, loader, listener, workers or server.workers)

@@ -3,11 +3,13 @@
 import asyncio
 import logging
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
 import click
 
+from gateway.access.keys import revocations
 from gateway.backends.engines import ENGINES
 from gateway.chat.files import ModelFilesError
 from gateway.cli.report import api_names, template_source
@@ -26,6 +28,7 @@ def check(config: Config, path: Path, offline: bool) -> bool:
     """Print the findings. True if none is a fault."""
     logging.disable()  # The findings say it all.
     sections: dict[str, list[Finding]] = {str(path): [("ok", "The config is valid.")]}
+    sections[str(path)] += _keys(config)
     sections |= asyncio.run(_find(config, offline))
     for title, findings in sections.items():
         click.echo(title)
@@ -34,6 +37,13 @@ def check(config: Config, path: Path, offline: bool) -> bool:
     levels = [level for findings in sections.values() for level, _ in findings]
     click.echo(f"\nFaults: {levels.count('fault')}. Warnings: {levels.count('warning')}.")
     return "fault" not in levels
+
+
+def _keys(config: Config) -> Iterator[Finding]:
+    yield from (("fault", revocation) for revocation in revocations(config.keys))
+    for key in config.keys:
+        if key.expires and key.expires < datetime.now(UTC):
+            yield "warning", f"The key {key.name!r} expired on {key.expires:%Y-%m-%d}."
 
 
 async def _find(config: Config, offline: bool) -> dict[str, list[Finding]]:

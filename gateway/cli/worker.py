@@ -119,7 +119,12 @@ class _Server(uvicorn.Server):
         if self._announcing:
             self._announcing.cancel()
         state = self.server_state
-        deadline = time.monotonic() + self._service.config.server.shutdown_grace
+        settings = self._service.config.server
+        # A load balancer goes on sending requests until it has seen that.
+        deadline = time.monotonic() + settings.shutdown_delay
+        while self._may_wait(deadline):
+            await asyncio.sleep(_TICK)
+        deadline += settings.shutdown_grace
         under_way = set(state.tasks)
         if under_way:
             logger.info("Stopping, once the requests under way have finished: %d.", len(under_way))

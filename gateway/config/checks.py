@@ -4,6 +4,7 @@ They read the data before validation and pass over what has the wrong shape, so 
 are reported together with the schema's.
 """
 
+import hashlib
 import ssl
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,6 +22,8 @@ from gateway.core.parameters import DELIVERY, KNOWN, ChatFields, CompletionField
 
 T = TypeVar("T")
 
+_SECRET_SETTINGS = ("key", "key_file", "key_sha256")
+_NO_SECRET = "the secret is missing or empty; give it in `key`, `key_file` or `key_sha256`"
 _NOT_FOR_A_HEADER = "expected one line of printable ASCII, as it travels in an HTTP header"
 
 _CLIENTS_OWN = DELIVERY | {"messages", "prompt"}
@@ -44,7 +47,13 @@ def find(data: Any, pattern: str, kind: type[T], path: KeyPath = ()) -> Iterator
 
 def named_files(data: object, folder: Path) -> dict[KeyPath, Path]:
     """The files that the config names, by the setting that names each."""
-    patterns = ("tls.ca_file", "redis.ca_file", "keys.#.key_file", "models.*.chat_template")
+    patterns = (
+        "tls.*",
+        "redis.ca_file",
+        "keys.#.key_file",
+        "keys.#.key_file.#",
+        "models.*.chat_template",
+    )
     return {
         path: beside(folder, Path(name))
         for pattern in patterns
@@ -52,14 +61,20 @@ def named_files(data: object, folder: Path) -> dict[KeyPath, Path]:
     }
 
 
-def cross_check(data: object, files: dict[KeyPath, Path]) -> Iterator[Fault]:
-    """The faults that the schema cannot see."""
+def cross_check(data: object, files: dict[KeyPath, Path], revoking: bool) -> Iterator[Fault]:
+    """The faults that the schema cannot see. If `revoking`, a key's file may be gone or empty."""
     texts: dict[KeyPath, str] = {}
     for path, file in files.items():
+        revocable = revoking and path[0] == "keys"
         try:
-            texts[path] = _read(file, path[-1])
+            text = _read(file, path)
         except ValueError as error:
-            yield Fault(path, str(error))
+            if not revocable:
+                yield Fault(path, str(error))
+        else:
+            if text.strip() or not revocable:
+                texts[path] = text
+    yield from _client_certificate(files, texts)
     yield from _model_names(data)
     yield from _keys(data, texts)
     yield from _replicas(data)
@@ -83,14 +98,14 @@ def _dropped_fields(data: object) -> Iterator[Fault]:
             yield Fault(path, f"unknown request field{advice}")
 
 
-def _read(file: Path, setting: str | int) -> str:
+def _read(file: Path, path: KeyPath) -> str:
     # What was given as a key's file may be the key itself.
-    shown = "the file" if setting == "key_file" else repr(str(file))
+    shown = "the file" if "key_file" in path else repr(str(file))
     try:
         if not file.is_file():
             reason = "it is not a file" if file.exists() else "it does not exist"
             raise ValueError(f"cannot read {shown}: {reason}")
-        if setting == "ca_file":
+        if path[-1] == "ca_file":
             ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(file)
             return ""
         return decode(file.read_bytes())
@@ -100,6 +115,20 @@ def _read(file: Path, setting: str | int) -> str:
         raise ValueError(f"cannot read {shown}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise ValueError(f"expected UTF-8 text in {shown}") from None
+
+
+def _client_certificate(files: dict[KeyPath, Path], texts: dict[KeyPath, str]) -> Iterator[Fault]:
+    certificate, key = ("tls", "cert_file"), ("tls", "key_file")
+    if key in files and certificate not in files:
+        yield Fault(key, "expected `cert_file` too")
+    elif certificate in texts and (key in texts or key not in files):
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        try:
+            # Given no password, OpenSSL would ask for one on the terminal.
+            context.load_cert_chain(files[certificate], files.get(key), password="")
+        except OSError:
+            expected = "a certificate in PEM format, and its own private key without a passphrase"
+            yield Fault(certificate, f"expected {expected}, here or in `key_file`")
 
 
 def _model_names(data: object) -> Iterator[Fault]:
@@ -126,22 +155,29 @@ def _keys(data: object, texts: dict[KeyPath, str]) -> Iterator[Fault]:
             yield Fault(path, "expected a name that is not empty")
         elif names.setdefault(name, path) != path:
             yield Fault(path, f"{dotted(names[name][:2])} has the same name")
-    secrets: dict[str, KeyPath] = {}
+    owners: dict[str, KeyPath] = {}  # By the hash of a secret.
     for path, key in find(data, "keys.#", dict):
-        if "key" in key and "key_file" in key:
-            yield Fault(path, "expected either `key` or `key_file`, not both")
-            continue
-        here = (*path, "key_file" if "key_file" in key else "key")
-        secret = texts.get(here) if "key_file" in key else key.get("key", "")
-        if not isinstance(secret, str):
-            continue
-        secret = secret.strip()
-        if not secret:
-            yield Fault(here, "the secret is missing or empty; give it in `key` or `key_file`")
-        elif not _fits_header(secret):
-            yield Fault(here, _NOT_FOR_A_HEADER)
-        elif secrets.setdefault(secret, path) != path:
-            yield Fault(here, f"{dotted(secrets[secret])} has the same secret")
+        kind, *others = [kind for kind in _SECRET_SETTINGS if kind in key] or ["key"]
+        if others:
+            yield Fault(path, f"expected either `{kind}` or `{others[0]}`, not both")
+        elif not key.get(kind):
+            yield Fault((*path, kind), _NO_SECRET)
+        for here, given in (*find(key, kind, str, path), *find(key, f"{kind}.#", str, path)):
+            secret = texts.get(here) if kind == "key_file" else given
+            if secret is None or others:
+                continue
+            secret = secret.strip()
+            digest = secret.lower() if kind == "key_sha256" else _sha256(secret)
+            if not secret or digest == _sha256(""):
+                yield Fault(here, _NO_SECRET)
+            elif not _fits_header(secret):
+                yield Fault(here, _NOT_FOR_A_HEADER)
+            elif owners.setdefault(digest, path) != path:
+                yield Fault(here, f"{dotted(owners[digest])} has the same secret")
+
+
+def _sha256(secret: str) -> str:
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
 def _replicas(data: object) -> Iterator[Fault]:

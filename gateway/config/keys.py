@@ -1,17 +1,49 @@
 """Settings of the keys that clients present."""
 
-from pydantic import SecretStr
+import contextlib
+import re
+from datetime import UTC, date, datetime, time
+from typing import Annotated
+
+from pydantic import AfterValidator, BeforeValidator, SecretStr
 
 from gateway.config.values import Count, RelativePath, Section
 
 
+def _sha256(text: str) -> str:
+    if not re.fullmatch(r"[0-9a-fA-F]{64}", text.strip()):
+        raise ValueError("expected the 64 hex digits of a SHA-256 hash")
+    return text.strip().lower()
+
+
+def _moment(value: object) -> datetime:
+    """A date stands for the end of that day. Without a time zone, it is UTC."""
+    if isinstance(value, str | date):
+        text = str(value).strip()
+        with contextlib.suppress(ValueError):
+            return datetime.combine(date.fromisoformat(text), time.max, UTC)
+        with contextlib.suppress(ValueError):
+            moment = datetime.fromisoformat(text)
+            return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+    raise ValueError("expected a date such as 2027-06-30, or a time such as 2027-06-30T18:00Z")
+
+
+Sha256 = Annotated[str, AfterValidator(_sha256)]
+
+
 class KeyConfig(Section):
+    """One client's key: its secrets, its rights and its limits."""
+
     name: str
     """Stands for the key in logs and metrics."""
-    key: SecretStr | None = None
-    """The secret, usually `${A_VARIABLE}`."""
-    key_file: RelativePath | None = None
-    """A file that holds the secret, in place of `key`."""
+    key: SecretStr | list[SecretStr] | None = None
+    """The secret, usually `${A_VARIABLE}`. In a list, every secret is valid."""
+    key_file: RelativePath | list[RelativePath] | None = None
+    """A file that holds the secret, in place of `key`. Deleting it revokes the secret."""
+    key_sha256: Sha256 | list[Sha256] | None = None
+    """The secret's SHA-256 hash in hex, in place of `key`."""
+    expires: Annotated[datetime, BeforeValidator(_moment)] | None = None
+    """The last day, in UTC, or the last moment at which it is valid. Default: never."""
     models: list[str] | None = None
     """The models that it may use. Default: all."""
     requests_per_minute: Count | None = None

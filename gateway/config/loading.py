@@ -20,10 +20,13 @@ ExtraChecks = Callable[[Config], Iterable[tuple[KeyPath, str]]]
 _MAX_FILE_SIZE = 4 * 2**20
 
 
-def load_config(path: str | os.PathLike[str], extra_checks: ExtraChecks | None = None) -> Config:
+def load_config(
+    path: str | os.PathLike[str], extra_checks: ExtraChecks | None = None, *, revoking: bool = False
+) -> Config:
     """Read a YAML file. Raises `ConfigError` with all its faults.
 
     `extra_checks` gets the config if it fits the schema, and yields key paths with messages.
+    If `revoking`, a key's file that is gone or empty is no fault: that secret is revoked.
     """
     source = Path(path)
     try:
@@ -34,12 +37,12 @@ def load_config(path: str | os.PathLike[str], extra_checks: ExtraChecks | None =
     if document.data is None:
         raise ConfigError([Fault((), "the file is empty; expected at least `models`")], source)
     # Links are not resolved: a mounted ConfigMap's real folder changes with every update.
-    return _validate(document, source.absolute().parent, source, extra_checks)
+    return _validate(document, source.absolute().parent, source, extra_checks, revoking)
 
 
 def parse_config(data: Mapping[str, Any], folder: Path = Path()) -> Config:
     """Like `load_config`, for data that comes from no file. It may have no models."""
-    return _validate(Document(data), folder.absolute(), None, None)
+    return _validate(Document(data), folder.absolute(), None, None, False)
 
 
 def _content(source: Path) -> bytes:
@@ -54,12 +57,16 @@ def _content(source: Path) -> bytes:
 
 
 def _validate(
-    document: Document, folder: Path, source: Path | None, extra_checks: ExtraChecks | None
+    document: Document,
+    folder: Path,
+    source: Path | None,
+    extra_checks: ExtraChecks | None,
+    revoking: bool,
 ) -> Config:
     reader = Reader(os.environ)
     data = reader.read(document.data, Config)
     files = named_files(data, folder)
-    faults = list(cross_check(data, files))
+    faults = list(cross_check(data, files, revoking))
     for path, defaults in find(data, "models.*.defaults", dict):
         faults += settle_defaults(defaults, path)
     if source and isinstance(data, dict) and data.get("models", {}) == {}:

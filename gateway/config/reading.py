@@ -82,7 +82,8 @@ class Reader:
                     self._unknown(str(name), section, path)
             elif value is not None:
                 value = self.read(value, field.annotation, (*path, name))
-                if value != "" or not _empty_means_default(field):
+                is_secret = section is KeyConfig and str(name).startswith("key")
+                if value != "" or not (is_secret or _empty_means_default(field)):
                     settings[name] = value
             elif section is KeyConfig and name == "models":
                 # Deleting the last item of the list must not allow every model.

@@ -10,6 +10,7 @@ from gateway.config.models import ModelConfig
 from gateway.config.observe import LogConfig, TracingConfig
 from gateway.config.values import (
     Count,
+    Delay,
     Duration,
     RelativePath,
     Section,
@@ -20,6 +21,8 @@ from gateway.config.values import (
 
 
 class ServerConfig(Section):
+    """How the gateway listens, and how it stops."""
+
     host: Annotated[str, AfterValidator(listening_host)] = "127.0.0.1"
     """The address to listen on."""
     port: Annotated[int, Field(ge=0, le=65535)] = 4000
@@ -30,13 +33,17 @@ class ServerConfig(Section):
     """The largest request body, before and after decompression."""
     heartbeat: Duration = 15
     """A stream that has been silent for this long gets a keep-alive."""
+    shutdown_delay: Delay = 0
+    """After SIGTERM, `/ready` says 503 for this long before the port closes."""
     shutdown_grace: Duration = 120
-    """How long answers under way may take to finish after SIGTERM."""
+    """How long answers under way may take to finish after that."""
     cors_origins: list[Annotated[str, AfterValidator(web_origin)]] = []
     """Web origins that may call the gateway from a browser; `*` for any."""
 
 
 class Limits(Section):
+    """Bounds on what clients and replicas may send."""
+
     request_time: Duration = 60
     """The time that a client may take to send its request."""
     json_depth: Annotated[int, Field(ge=8, le=200)] = 100
@@ -68,11 +75,19 @@ class Limits(Section):
 
 
 class TlsConfig(Section):
+    """Certificates for talking to https replicas."""
+
     ca_file: RelativePath | None = None
     """Certificates to trust for https replicas, besides the system's."""
+    cert_file: RelativePath | None = None
+    """A client certificate, with its chain, for https replicas that ask for one."""
+    key_file: RelativePath | None = None
+    """Its private key, without a passphrase. Default: in `cert_file`."""
 
 
 class Config(Section):
+    """All settings."""
+
     server: ServerConfig = ServerConfig()
     transport: Literal["native", "httpx"] = "native"
     """The HTTP client for replicas. `httpx` is slower, and honours `HTTPS_PROXY` and its kin."""

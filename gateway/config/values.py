@@ -3,7 +3,7 @@
 import ipaddress
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 from urllib.parse import SplitResult, urlsplit
 
 from pydantic import (
@@ -15,6 +15,8 @@ from pydantic import (
     ValidationInfo,
     WithJsonSchema,
 )
+
+T = TypeVar("T")
 
 _QUANTITY = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*([a-z]*)")
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
@@ -82,6 +84,13 @@ def _bytes(value: object) -> float:
     return _quantity(value, _BYTES, "a size such as 512kB, 32MB or 1GB") // 1
 
 
+def as_list(setting: T | list[T] | None) -> list[T]:
+    """The values of a setting that takes one or a list."""
+    if isinstance(setting, list):
+        return setting
+    return [] if setting is None else [setting]
+
+
 def config_folder(info: ValidationInfo) -> Path:
     """The config file's folder, where relative paths start. The loader gives it as `folder`."""
     return Path((info.context or {}).get("folder", "."))
@@ -99,11 +108,13 @@ def _beside_config(path: Path, info: ValidationInfo) -> Path:
     return beside(config_folder(info), path)
 
 
-def _described_as(kind: str) -> WithJsonSchema:
-    return WithJsonSchema({"type": ["number", "string"], "x-kind": kind})
+def _described_as(kind: str, minimum: int | None = None) -> WithJsonSchema:
+    bound = {} if minimum is None else {"minimum": minimum}
+    return WithJsonSchema({"type": ["number", "string"], "x-kind": kind, **bound})
 
 
 Duration = Annotated[float, Field(gt=0), BeforeValidator(_seconds), _described_as("duration")]
+Delay = Annotated[float, Field(ge=0), BeforeValidator(_seconds), _described_as("duration", 0)]
 Size = Annotated[int, Field(gt=0), BeforeValidator(_bytes), _described_as("size")]
 Count = Annotated[int, Field(ge=1)]
 RelativePath = Annotated[Path, AfterValidator(_beside_config)]

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from gateway.config.loading import ConfigError, load_config
 from gateway.config.schema import Config
+from gateway.config.values import as_list
 
 logger = logging.getLogger(__name__)
 
@@ -153,7 +154,9 @@ class ConfigWatcher:
 
 
 def _files_of(config: Config) -> set[Path]:
-    files = {config.tls.ca_file, *(key.key_file for key in config.keys)}
+    files = {config.tls.ca_file, config.tls.cert_file, config.tls.key_file}
+    for key in config.keys:
+        files.update(as_list(key.key_file))
     for model in config.models.values():
         files.add(model.chat_template)
         # The schema has made folders absolute. Anything else is a hub id.

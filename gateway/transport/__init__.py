@@ -10,13 +10,14 @@ connections and keeps no more, but lets exchanges finish, so a reload can retire
 from gateway.config.schema import Config
 from gateway.core.http import Transport
 from gateway.transport.native import NativeTransport
-from gateway.transport.tls import Trust
+from gateway.transport.target import Tls
 
 
 def create_transport(config: Config) -> Transport:
-    trust = Trust(config.tls.ca_file)
+    """The transport that the config names."""
+    tls = Tls(config.tls)
     if config.transport == "httpx":
         from gateway.transport.stock import StockTransport  # httpx is slow to import.
 
-        return StockTransport(trust, config.limits.max_headers)
-    return NativeTransport(trust, config.limits.max_headers)
+        return StockTransport(tls, config.limits.max_headers)
+    return NativeTransport(tls, config.limits.max_headers)

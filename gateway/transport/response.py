@@ -3,17 +3,22 @@
 import httptools
 
 from gateway.core.errors import ReplicaError
-from gateway.transport import failures
-
-Head = tuple[int, dict[bytes, bytes]]
+from gateway.transport.exchange import (
+    Head,
+    compressed,
+    headers_too_large,
+    not_http,
+)
 
 
 def add_header(headers: dict[bytes, bytes], name: bytes, value: bytes) -> None:
+    """Add a header under its name in lower case. Repeated values are joined by commas."""
     name, value = name.lower(), value.strip()
     headers[name] = headers[name] + b", " + value if name in headers else value
 
 
 def is_compressed(headers: dict[bytes, bytes]) -> bool:
+    """Whether the body has any encoding other than chunks."""
     return (
         headers.get(b"content-encoding", b"").lower() not in (b"", b"identity")
         or headers.get(b"transfer-encoding", b"chunked").lower() != b"chunked"
@@ -21,7 +26,7 @@ def is_compressed(headers: dict[bytes, bytes]) -> bool:
 
 
 class ResponseReader:
-    """One connection's responses, one after another. The `on_` methods are for httptools."""
+    """A parser of one connection's responses. The `on_` methods are for httptools."""
 
     def __init__(self, max_headers: int) -> None:
         self._max_headers = max_headers
@@ -31,6 +36,7 @@ class ResponseReader:
         self.expect_response()
 
     def expect_response(self) -> None:
+        """Get ready for the next response."""
         self.has_head = False
         self.ends_at_close = False
         self.complete = False
@@ -54,7 +60,7 @@ class ResponseReader:
             # Rubbish after a whole response spoils only the connection.
             self.reusable = False
             if not self.complete and self.error is None:
-                self.error = failures.not_http()
+                self.error = not_http()
         head, self._head = self._head, None
         body = b"".join(self._pieces)
         self._pieces.clear()
@@ -81,7 +87,7 @@ class ResponseReader:
     def _spend(self, size: int) -> None:
         self._allowance -= size
         if self._allowance <= 0:
-            self.error = failures.headers_too_large(self._max_headers)
+            self.error = headers_too_large(self._max_headers)
 
     def on_message_begin(self) -> None:
         if self.complete:
@@ -97,7 +103,7 @@ class ResponseReader:
             self._headers = {}
             return
         if is_compressed(headers):
-            self.error = failures.compressed()
+            self.error = compressed()
             raise self.error
         self.has_head = True
         self.ends_at_close = (

@@ -12,18 +12,22 @@ import httpx
 
 from gateway.core.errors import GatewayError, ReplicaUnreachable
 from gateway.core.http import Endpoint, Exchange, HttpRequest, Receiver
-from gateway.transport import failures
-from gateway.transport.exchange import ReplicaExchange
-from gateway.transport.pool import ConnectionPool
+from gateway.transport.exchange import (
+    ReplicaExchange,
+    closed_early,
+    compressed,
+    headers_too_large,
+    not_http,
+    unreachable,
+)
 from gateway.transport.response import add_header, is_compressed
-from gateway.transport.target import Target, bracketed
-from gateway.transport.tls import Trust
+from gateway.transport.target import ConnectionPool, Target, Tls, bracketed
 
 _HTTPX_MAX_HEADERS = 100 * 2**10  # Fixed in httpcore.
 
 
 class _Tasks:
-    """The loop holds its tasks only weakly."""
+    """Running tasks. They are kept here because the loop holds them only weakly."""
 
     def __init__(self) -> None:
         self.running: set[asyncio.Task[None]] = set()
@@ -97,8 +101,10 @@ class _Line:
 
 
 class StockTransport:
-    def __init__(self, trust: Trust, max_headers: int) -> None:
-        self._trust = trust
+    """The `Transport` over httpx. Each request runs in a task of its own."""
+
+    def __init__(self, tls: Tls, max_headers: int) -> None:
+        self._tls = tls
         self._max_headers = max_headers
         self._pool: ConnectionPool[_Line] = ConnectionPool()
         self._exchanges = _Tasks()
@@ -107,11 +113,13 @@ class StockTransport:
         self._no_trust = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
     def send(self, endpoint: Endpoint, request: HttpRequest, receiver: Receiver) -> Exchange:
+        """Start a request, through a proxy if the environment names one."""
         exchange = ReplicaExchange(receiver)
         exchange.hang_up = self._exchanges.start(self._run(endpoint, request, exchange)).cancel
         return exchange
 
     async def close(self) -> None:
+        """Close the idle connections. Exchanges under way go on."""
         self._pool.close()
         await asyncio.gather(*self._closing.running)
 
@@ -156,14 +164,14 @@ class StockTransport:
         # Names and values, their `: ` and line ends, and the status line and the blank one.
         size = sum(len(name) + len(value) + 4 for name, value in response.headers.raw)
         if size + len(response.reason_phrase) + 17 > self._max_headers:
-            raise failures.headers_too_large(self._max_headers)
+            raise headers_too_large(self._max_headers)
         if response.status_code < 200:
-            raise failures.not_http()
+            raise not_http()
         headers: dict[bytes, bytes] = {}
         for name, value in response.headers.raw:
             add_header(headers, name, value)
         if is_compressed(headers):
-            raise failures.compressed()
+            raise compressed()
         exchange.deliver((response.status_code, headers), b"")
         async for data in cast(httpx.AsyncByteStream, response.stream):
             if backlog := exchange.deliver(None, data):
@@ -176,13 +184,13 @@ class StockTransport:
 
     def _broken(self, error: Exception, answer_began: bool) -> GatewayError:
         if _is_disconnect(error):
-            return failures.closed_early(answer_began)
+            return closed_early(answer_began, error)
         if "buffer too long" in str(error):
-            return failures.headers_too_large(min(self._max_headers, _HTTPX_MAX_HEADERS))
-        return failures.compressed() if "Transfer-Encoding" in str(error) else failures.not_http()
+            return headers_too_large(min(self._max_headers, _HTTPX_MAX_HEADERS))
+        return compressed() if "Transfer-Encoding" in str(error) else not_http()
 
     def _open(self, target: Target) -> _Line:
-        context = self._trust.context if target.tls else self._no_trust
+        context = self._tls.context if target.tls else self._no_trust
         try:
             return _Line(context, self._proxy(target), self._closing)
         except (ValueError, ImportError, httpx.InvalidURL):
@@ -196,7 +204,7 @@ class StockTransport:
         names = (target.host, f"{bracketed(target.host)}:{target.port}")
         if not url or any(urllib.request.proxy_bypass(name) for name in names):
             return None
-        context = self._trust.context if url.startswith("https://") else None
+        context = self._tls.context if url.startswith("https://") else None
         return httpx.Proxy(url if "://" in url else f"http://{url}", ssl_context=context)
 
 
@@ -223,4 +231,4 @@ def _is_disconnect(error: Exception) -> bool:
 def _unreachable(error: Exception, endpoint: Endpoint) -> ReplicaUnreachable:
     if isinstance(error, httpx.ProxyError):
         return ReplicaUnreachable(f"The proxy would not connect to the replica: {error}.")
-    return failures.unreachable(error, endpoint.connect_timeout)
+    return unreachable(error, endpoint.connect_timeout)

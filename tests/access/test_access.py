@@ -1,7 +1,11 @@
+import hashlib
+from datetime import datetime
+
 import pytest
 
 from gateway.access import Access
 from gateway.config.keys import KeyConfig
+from gateway.config.loading import parse_config
 from gateway.core.errors import Forbidden, Unauthorized
 
 KEYS = [
@@ -62,18 +66,34 @@ def test_a_key_file_is_read_anew_by_a_reload(tmp_path, encoding):
         access.identify(headers(x_api_key="old"))
 
 
+@pytest.mark.parametrize("setting", ["key", "key_file", "key_sha256"])
+def test_two_secrets_overlap(tmp_path, setting):
+    for secret in ("old", "new"):
+        (tmp_path / secret).write_text(secret)
+    hashes = [hashlib.sha256(secret).hexdigest().upper() for secret in (b"old", b"new")]
+    given = hashes if setting == "key_sha256" else ["old", "new"]
+    access = Access(parse_config({"keys": [{"name": "a", setting: given}]}, tmp_path).keys, None)
+    assert access.identify(headers(x_api_key="old")) is access.identify(headers(x_api_key="new"))
+    with pytest.raises(Unauthorized):
+        access.identify(headers(x_api_key=hashes[0].lower()))
+
+
 @pytest.mark.parametrize(
-    ("settings", "message"),
+    ("expires", "last_second"),
     [
-        ({"key": " "}, "empty"),
-        ({"key_file": "sk-no-such-file"}, "cannot be read"),
-        ({"key": "sk-team"}, "same secret"),
+        ("2027-06-30", "2027-06-30T23:59:59Z"),
+        ("2027-06-30 12:00", "2027-06-30T12:00:00Z"),
+        ("2027-06-30T12:00+02:00", "2027-06-30T10:00:00Z"),
     ],
 )
-def test_an_unusable_secret_is_an_error(settings, message):
-    with pytest.raises(ValueError, match=message) as raised:
-        Access([*KEYS, KeyConfig(name="new", **settings)], None)
-    assert "sk-" not in str(raised.value)
+def test_a_key_expires_without_a_reload(monkeypatch, expires, last_second):
+    access = Access([KeyConfig(name="a", key="k", expires=expires)], None)
+    now = datetime.fromisoformat(last_second).timestamp()
+    monkeypatch.setattr("time.time", lambda: now)
+    assert access.identify(headers(x_api_key="k")).name == "a"
+    now += 1
+    with pytest.raises(Unauthorized, match="expired on 2027-06-30"):
+        access.identify(headers(x_api_key="k"))
 
 
 def test_with_keys_only_an_admin_key_opens_admin():

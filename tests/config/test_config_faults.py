@@ -1,5 +1,6 @@
 """Mistakes are explained: where, what was expected, and never with a secret."""
 
+from hashlib import sha256
 from pathlib import Path
 
 import pytest
@@ -107,6 +108,17 @@ def test_a_mistake_in_a_replica(report, replica, message):
         ("keys: [{name: a, key: b, key_file: config.yaml}]", "keys[0]", "not both"),
         ("keys: [{name: a, key: b}, {name: a, key: c}]", "keys[1].name", "the same name"),
         ("keys: [{name: a, key: b}, {name: c, key: b}]", "keys[1].key", "the same secret"),
+        ("keys: [{name: a, key: []}]", "keys[0].key", "missing or empty"),
+        ("keys: [{name: a, key: [b, '']}]", "keys[0].key[1]", "missing or empty"),
+        ("keys: [{name: a, key_sha256: 9f86}]", "keys[0].key_sha256", "64 hex digits"),
+        ("keys: [{name: a, key: b, expires: 2027-06-31}]", "keys[0].expires", "a date such as"),
+        (
+            f"keys: [{{name: a, key: b}}, {{name: c, key_sha256: [{sha256(b'b').hexdigest()}]}}]",
+            "keys[1].key_sha256[0]",
+            "the same secret",
+        ),
+        ("tls: {cert_file: config.yaml}", "tls.cert_file", "its own private key"),
+        ("tls: {key_file: config.yaml}", "tls.key_file", "expected `cert_file` too"),
         ("keys: [{name: a, key: b, models: [z]}]", "keys[0].models[0]", "no model is called"),
         ("keys: [{name: a, key: b, models: }]", "keys[0].models", "leave it out for all"),
     ],
@@ -163,6 +175,9 @@ def test_a_file_that_cannot_be_read(tmp_path, name, reason):
         "keys: [{name: a, Hunter2}]",
         "keys: [{name: a, key:Hunter2}]",
         "keys: [{name: a, key_file: Hunter2}]",
+        "keys: [{name: a, key_file: [Hunter2]}]",
+        "keys: [{name: a, key_sha256: Hunter2}]",
+        "keys: [{name: a, key: {Hunter2: b}}]",
         "keys: [{name: a, key: Hunter2é}]",
         "keys: [{name: a, key: *Hunter2}]",
         "keys: [{name: a, key: !Hunter2 }]",

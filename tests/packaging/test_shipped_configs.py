@@ -59,3 +59,18 @@ def test_compose_publishes_only_the_gateway_on_loopback_with_an_admin_key(compos
     published = [port for service in SERVICES.values() for port in service.get("ports", [])]
     assert published == [f"127.0.0.1:4000:{compose_config.server.port}"]
     assert [key.admin for key in compose_config.keys] == [True]
+
+
+def test_the_kubernetes_example_fits_its_own_config(tmp_path):
+    objects = YAML(typ="safe").load_all(ROOT / "deploy/kubernetes/gateway.yaml")
+    named = {(each["kind"], each["metadata"]["name"]): each for each in objects}
+    pod = named["Deployment", "gateway"]["spec"]["template"]["spec"]
+    mounts = {mount["name"]: mount["mountPath"] for mount in pod["containers"][0]["volumeMounts"]}
+    text = named["ConfigMap", "gateway"]["data"]["config.yaml"]
+    (tmp_path / "admin").write_text("secret")
+    (tmp_path / "config.yaml").write_text(text.replace(mounts["keys"], str(tmp_path)))
+    config = load(tmp_path / "config.yaml")
+    server = config.server
+    assert pod["terminationGracePeriodSeconds"] > server.shutdown_delay + server.shutdown_grace
+    assert {named["Service", host]["spec"]["clusterIP"] for host in hosts(config)} == {"None"}
+    assert ("Service", urlsplit(config.redis.url.get_secret_value()).hostname) in named

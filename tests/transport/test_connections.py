@@ -12,7 +12,7 @@ import pytest
 from gateway.config.schema import Config
 from gateway.core.errors import ReplicaError, ReplicaTimeout, ReplicaUnreachable
 from gateway.core.http import Endpoint
-from gateway.transport import create_transport, pool
+from gateway.transport import create_transport, target
 from tests.support.wire import CHUNKED, GET, LAST_CHUNK, OK, Recorder, chunk, get, then_close, until
 
 HANG_UP = then_close(b"")
@@ -54,9 +54,9 @@ async def test_an_open_connection_needs_no_task(transport, serve):
 
 
 async def test_idle_connections_and_their_endpoints_are_forgotten(transport, serve, monkeypatch):
-    assert pool._IDLE_TIME + pool._SWEEP_INTERVAL < 5
-    monkeypatch.setattr(pool, "_IDLE_TIME", 0.05)
-    monkeypatch.setattr(pool, "_SWEEP_INTERVAL", 0.02)
+    assert target._IDLE_TIME + target._SWEEP_INTERVAL < 5
+    monkeypatch.setattr(target, "_IDLE_TIME", 0.05)
+    monkeypatch.setattr(target, "_SWEEP_INTERVAL", 0.02)
     server = await serve(OK)
     endpoint = Endpoint(server.url)
     references = sys.getrefcount(endpoint)

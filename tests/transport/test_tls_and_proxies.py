@@ -1,5 +1,7 @@
 import asyncio
 import base64
+import contextlib
+import ssl
 
 import pytest
 
@@ -30,6 +32,43 @@ async def test_another_hosts_certificate_is_refused(trusting, serve, certificate
     server = await serve(OK, tls=certificate("other.invalid"))
     with pytest.raises(ReplicaUnreachable, match="mismatch"):
         await get(trusting, server.endpoint)
+
+
+@pytest.mark.parametrize("form", ["one file", "two files", "none"])
+async def test_a_client_certificate(
+    make_transport, bound_socket, authority, certificate, tmp_path, form
+):
+    context = certificate("127.0.0.1")
+    context.verify_mode = ssl.CERT_REQUIRED
+    authority.configure_trust(context)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    own, tls = authority.issue_cert("gateway.invalid"), {"ca_file": tmp_path / "ca.pem"}
+    if form == "one file":
+        own.private_key_and_cert_chain_pem.write_to_path(tmp_path / "own.pem")
+        tls["cert_file"] = tmp_path / "own.pem"
+    elif form == "two files":
+        own.cert_chain_pems[0].write_to_path(tmp_path / "own.pem")
+        own.private_key_pem.write_to_path(tmp_path / "own.key")
+        tls |= {"cert_file": tmp_path / "own.pem", "key_file": tmp_path / "own.key"}
+
+    def answer():  # asyncio's server would close without sending its alert.
+        with (raw := bound_socket.accept()[0]), contextlib.suppress(OSError):
+            with contextlib.suppress(OSError), context.wrap_socket(raw.dup(), True) as client:
+                client.recv(4096)
+                client.sendall(OK)
+                return
+            while raw.recv(4096):
+                pass
+
+    bound_socket.listen()
+    answering = asyncio.create_task(asyncio.to_thread(answer))
+    endpoint = Endpoint(f"https://127.0.0.1:{bound_socket.getsockname()[1]}", connect_timeout=30)
+    if form == "none":
+        with pytest.raises(ReplicaUnreachable, match=r"client certificate.*tls\.cert_file"):
+            await get(make_transport(tls=tls), endpoint)
+    else:
+        assert (await get(make_transport(tls=tls), endpoint)).body == b"ok"
+    await answering
 
 
 async def test_https_to_a_plain_server(transport):

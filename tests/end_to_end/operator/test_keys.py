@@ -153,3 +153,28 @@ def test_instances_share_a_limit_through_redis(stage):
     wait_for(lambda: all(map(has_redis, both)))
     statuses = [chat(each, headers=key("few")).status_code for each in both * 3]
     assert statuses == [200] * 3 + [429] * 3
+
+
+def test_a_deleted_key_file_revokes_its_secret_and_blocks_nothing(stage, tmp_path):
+    def status(secret):
+        return gateway.http.get("/v1/models", headers={"x-api-key": secret}).status_code
+
+    files = [tmp_path / "one", tmp_path / "two"]
+    for file in files:
+        file.write_text(file.name)
+    config = {
+        "keys": [{"name": "team", "key_file": files}],
+        "models": {"m": {"backends": [stage.start(Vllm()).url]}},
+    }
+    gateway = stage.gateway(config)
+    assert [status("one"), status("two")] == [200, 200]
+    gateway.write_config(config | {"mistake": 1})
+    files[0].unlink()
+    wait_for(lambda: status("one") == 401)
+    config["keys"].append({"name": "new", "key": "three"})
+    gateway.write_config(config)
+    wait_for(lambda: status("three") == 200)
+    assert "key_file[0] of 'team' is missing" in gateway.output
+    gateway.stop()
+    gateway.start()
+    assert [status("one"), status("two")] == [401, 200]

@@ -1,5 +1,6 @@
 import os
 import signal
+import time
 
 import httpx
 import psutil
@@ -41,6 +42,18 @@ def test_sigterm_turns_ready_off_and_lets_a_stream_finish(stage, replica, worker
         assert streamed_text([first, *events]) == "before after"
     assert gateway.wait() == 0
     assert gateway.logs(stream=True, status=200)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_the_port_stays_open_for_the_shutdown_delay(stage, replica, workers):
+    gateway = start(stage, replica, workers=workers, shutdown_delay="1h")
+    gateway.signal(signal.SIGTERM)
+    wait_for(lambda: is_draining(gateway))
+    time.sleep(0.5)
+    for _ in range(4):
+        assert content(chat(gateway, headers={"connection": "close"})) == "Hello world"
+    gateway.signal(signal.SIGQUIT)
+    assert gateway.wait() == 0
 
 
 def test_a_stream_that_outlasts_the_grace_ends_with_an_error(stage, replica):

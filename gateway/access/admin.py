@@ -1,4 +1,4 @@
-"""Where there are no keys, only someone at this machine is an admin."""
+"""Who may use `/admin` where there are no keys: only someone at this machine."""
 
 import ipaddress
 from collections.abc import Mapping
@@ -17,6 +17,7 @@ _PROXY_HEADERS = (
 
 
 def require_local(headers: Mapping[bytes, bytes], client_host: str | None) -> None:
+    """Raise `Forbidden` unless the request comes straight from a program on this machine."""
     host = headers.get(b"host", b"localhost").decode("latin-1").lower()
     client = _address(client_host or "")
     if client is None or not client.is_loopback:

@@ -1,0 +1,78 @@
+"""The secrets that open each key, and when they stop doing so."""
+
+import hashlib
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from gateway.config.document import decode
+from gateway.config.keys import KeyConfig
+from gateway.config.values import as_list
+from gateway.core.errors import Unauthorized
+
+_FILE_CHECK_INTERVAL = 0.5
+
+
+class Secret:
+    """One secret of a key. Only its hash is kept, so timing tells nothing of a guess."""
+
+    def __init__(self, key: KeyConfig, digest: bytes, file: Path | None = None) -> None:
+        self.digest = digest
+        self._expires = key.expires
+        self._file = file
+        self._next_check = 0.0
+
+    def refusal(self) -> Unauthorized | None:
+        """Why it is not valid now, if it has expired or its file has been deleted."""
+        if self._expires and time.time() > self._expires.timestamp():
+            return Unauthorized(f"The API key expired on {self._expires:%Y-%m-%d at %H:%M %Z}.")
+        # Not left to a reload, which a mistake elsewhere in the config would prevent.
+        if self._file and (now := time.monotonic()) >= self._next_check:
+            if _is_deleted(self._file):
+                return Unauthorized("The API key has been revoked.")
+            self._next_check = now + _FILE_CHECK_INTERVAL
+        return None
+
+
+def secrets_of(key: KeyConfig) -> Iterator[Secret]:
+    """The key's secrets, less those whose file is gone or empty."""
+    for secret in as_list(key.key):
+        yield Secret(key, digest_of(secret.get_secret_value().strip().encode()))
+    for hexadecimal in as_list(key.key_sha256):
+        yield Secret(key, bytes.fromhex(hexadecimal))
+    for file in as_list(key.key_file):
+        if text := _read(file):
+            yield Secret(key, digest_of(text.encode()), file)
+
+
+def digest_of(secret: bytes) -> bytes:
+    """The hash by which a secret is looked up."""
+    return hashlib.sha256(secret).digest()
+
+
+def revocations(keys: list[KeyConfig]) -> Iterator[str]:
+    """A sentence for each `key_file` that gives no secret."""
+    for key in keys:
+        files = as_list(key.key_file)
+        for number, file in enumerate(files):
+            if not _read(file):
+                # Without the path, which may be the secret itself, given by mistake.
+                setting = "key_file" if len(files) == 1 else f"key_file[{number}]"
+                yield (
+                    f"The {setting} of {key.name!r} is missing, empty or cannot be read, "
+                    "so its secret is revoked."
+                )
+
+
+def _is_deleted(file: Path) -> bool:
+    try:
+        return not file.exists()
+    except OSError:
+        return True
+
+
+def _read(file: Path) -> str:
+    try:
+        return decode(file.read_bytes()).strip() if file.is_file() else ""
+    except (OSError, ValueError):
+        return ""
