@@ -197,9 +197,16 @@ def _template_sources(
     }
     if named:
         return origin, named
-    field = settings.get("chat_template") or folder.json("chat_template.json").get("chat_template")
-    if field:
-        return origin, _named_templates(field, origin)
+    own, processors = settings.get("chat_template"), folder.json("chat_template.json")
+    named = _named_templates(own, origin) if own else {}
+    if field := processors.get("chat_template"):
+        # As in vLLM: the processor's template knows images, and the tokenizer's knows tools.
+        for_tools = named.get("tool_use") or named.get("default")
+        named = _named_templates(field, origin)
+        if for_tools and for_tools != named.get("default"):
+            named = named | {"tool_use": for_tools}
+    if named:
+        return origin, named
     return "The replica's template", {"default": served.source} if served and served.source else {}
 
 

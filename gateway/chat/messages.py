@@ -4,9 +4,9 @@ Afterwards `content` is a string, or a list of text and image parts if it has an
 """
 
 import json
-from typing import Any
+from itertools import chain, groupby
 
-from gateway.core.errors import InvalidRequest, Unsupported
+from gateway.core.errors import InvalidRequest, UnreadableAttachment, Unsupported
 from gateway.core.parameters import Json
 
 # The kinds of part that are text, and the key that holds it.
@@ -34,7 +34,7 @@ def normalise(messages: list[Json], images: list[str]) -> list[Json]:
         refusal = copy.get("refusal")
         copy["content"] = content or (refusal if isinstance(refusal, str) else "")
         if copy.get("tool_calls"):
-            copy["tool_calls"] = [_call(call, index) for call in copy["tool_calls"]]
+            copy["tool_calls"] = [_call(call) for call in copy["tool_calls"]]
         elif copy.get("function_call"):
             param = f"messages[{index}].function_call"
             raise Unsupported(f"Chat templates read tool_calls, not {param}.", param=param)
@@ -48,7 +48,46 @@ def normalise(messages: list[Json], images: list[str]) -> list[Json]:
     return copies
 
 
+def joined(contents: list[str | list[Json]], separator: str = "\n\n") -> str | list[Json]:
+    """Several contents as one, which is a string if all of them are."""
+    if len(contents) == 1:
+        return contents[0]
+    texts = [content for content in contents if isinstance(content, str)]
+    if len(texts) == len(contents):
+        return separator.join(filter(None, texts))
+    # Templates trim each part, so the separator survives only inside one.
+    parts: list[Json] = []
+    every_part = chain.from_iterable(map(as_parts, contents))
+    for is_text, group in groupby(every_part, key=lambda part: bool(part.get("text"))):
+        run = list(group)
+        parts += as_parts(separator.join(part["text"] for part in run)) if is_text else run
+    return parts
+
+
+def arguments_object(function: Json) -> Json:
+    """A call's arguments, or `{}` if they are malformed.
+
+    A model wrote them, so refusing them would end the conversation for good.
+    """
+    value = function.get("arguments")
+    if isinstance(value, str):
+        try:
+            has_surrogates = "\\ud" in value or "\\uD" in value
+            value = json.loads(value)
+            if has_surrogates:
+                value = json.loads(whole_characters(json.dumps(value, ensure_ascii=False)))
+        except (ValueError, RecursionError):
+            return {}
+    return value if isinstance(value, dict) else {}
+
+
+def whole_characters(text: str) -> str:
+    """With U+FFFD for each half of a surrogate pair that stands alone."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
 def as_parts(content: str | list[Json]) -> list[Json]:
+    """Content as a list of parts."""
     if isinstance(content, list):
         return content
     return [{"type": "text", "text": content}] if content else []
@@ -69,7 +108,7 @@ def _content(parts: list[Json], images: list[str], place: str) -> str | list[Jso
                 raise InvalidRequest(f"{param} must be a string.", param=param)
             converted += as_parts(text or "")
         else:
-            raise Unsupported(
+            raise UnreadableAttachment(
                 f"A part of type {kind[:40]!r} cannot go through a chat template, which takes "
                 "text and images. It needs a replica with a chat route.",
                 param=f"{place}[{index}]",
@@ -87,27 +126,6 @@ def _image_url(part: Json, param: str) -> str:
     return url
 
 
-def _call(call: Json, index: int) -> Json:
+def _call(call: Json) -> Json:
     function = call["function"]
-    arguments = function.get("arguments")
-    if isinstance(arguments, str):
-        arguments = _parse_arguments(arguments, index)
-    arguments = arguments if isinstance(arguments, dict) else {}
-    return call | {"function": function | {"arguments": arguments}}
-
-
-def _parse_arguments(text: str, index: int) -> Any:
-    try:
-        value = json.loads(text)
-        if "\\ud" in text or "\\uD" in text:
-            json.dumps(value, ensure_ascii=False).encode()
-    except UnicodeEncodeError:
-        param = f"messages[{index}].tool_calls"
-        raise InvalidRequest(
-            f"The arguments in {param} are not valid Unicode: they have a lone surrogate.",
-            param=param,
-        ) from None
-    except (ValueError, RecursionError):
-        # A model wrote them, and refusing would end the conversation for good.
-        return None
-    return value
+    return call | {"function": function | {"arguments": arguments_object(function)}}

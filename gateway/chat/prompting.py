@@ -4,8 +4,10 @@ import re
 from dataclasses import dataclass
 
 from gateway.chat.files import ModelFiles
+from gateway.chat.fitting import Fitter
 from gateway.chat.syntax import Plan, detect_syntax
 from gateway.chat.template import ChatTemplate
+from gateway.chat.thinking import ThinkingControls, read_thinking
 from gateway.config.tool_format import ToolFormatConfig
 from gateway.core.backend import Templating
 from gateway.core.parameters import Json
@@ -16,17 +18,36 @@ _USUAL_BOS = ("<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>", "<｜begin
 
 @dataclass(slots=True)
 class ChatPrompt:
+    """A chat request as the text that the model continues, and how to read its answer."""
+
     text: str
     templating: Templating
     plan: Plan  # Tells how to constrain the answer, and how to read it.
+    may_reason: bool = False
+    consumed: tuple[str, ...] = ()  # Fields of other APIs that the prompt has honoured.
+    dropped: tuple[str, ...] = ()  # What it could not honour, for `x-gateway-dropped`.
+
+    def answer_stops(self, stops: list[str]) -> list[str]:
+        """Those of a client's stop strings that must wait until the reasoning is over.
+
+        One that is a marker, such as `</think>`, is meant for the raw text.
+        """
+        if not (stops and self.may_reason):
+            return []
+        markers = [marker for marker in self.plan.markers if len(marker.strip()) > 2]
+        return [stop for stop in stops if not any(marker in stop for marker in markers)]
 
 
 class Prompter:
+    """Makes the prompts of one model. Immutable, so threads and models share it."""
+
     def __init__(
         self, files: ModelFiles, template: ChatTemplate, tool_format: str | ToolFormatConfig
     ) -> None:
         self._files = files
         self._template = template
+        self._fitter = Fitter(template)
+        self.thinking = ThinkingControls(template)
         spellings = (files.bos_token,) if files.bos_token else _USUAL_BOS
         # Some templates let blank lines slip out before it.
         self._bos = re.compile(rf"\s*(?:{'|'.join(map(re.escape, spellings))})")
@@ -39,8 +60,10 @@ class Prompter:
 
     def prompt(self, fields: Json, deadline: float | None = None) -> ChatPrompt:
         """Raises `RenderTooSlow` after `deadline` seconds, so that a thread can take over."""
-        plan = self.syntax.plan(fields)
-        rendered = self._template.render(plan.fields, deadline_seconds=deadline)
+        plan = self.syntax.plan(self._template.escape_definitions(fields))
+        asked = read_thinking(fields)
+        to_render = self.thinking.apply(plan.fields, asked) if asked else plan.fields
+        rendered = self._fitter.render(to_render, deadline)
         text = rendered.text
         forced_call = plan.json_schema is not None
         text += plan.prompt_suffix(text)
@@ -53,7 +76,13 @@ class Prompter:
             kept_markers=plan.markers,
             guided_by="tool_choice" if forced_call else "response_format",
         )
-        return ChatPrompt(text, templating, plan)
+        may_reason = self.syntax.reasoning_format is not None
+        prompt = ChatPrompt(text, templating, plan, may_reason, dropped=rendered.dropped)
+        if asked:
+            prompt.consumed = asked.fields
+            if may_reason and not asked.enabled and not self.thinking.can_switch_off:
+                prompt.dropped += (asked.switched_by,)
+        return prompt
 
     def _leading_bos(self, text: str) -> str:
         found = self._bos.match(text)

@@ -7,15 +7,19 @@ the replica's prefix cache keeps working.
 import hashlib
 import json
 from collections import deque
-from itertools import chain, groupby
+from contextlib import suppress
 
-from gateway.chat.messages import REASONING_KEYS, as_parts
+import orjson
+
+from gateway.chat.messages import REASONING_KEYS, arguments_object, as_parts, joined
 from gateway.chat.traits import CallIds, TemplateTraits
 from gateway.core.errors import InvalidRequest
 from gateway.core.parameters import Json
 
 _INSTRUCTIONS = ("system", "developer")
 _INPUTS = ("user", "tool")
+_OPENING = "Continue."
+_EMPTY = "(Empty.)"
 
 
 def rename_developer(messages: list[Json], traits: TemplateTraits, known: bool) -> list[Json]:
@@ -38,11 +42,11 @@ def rename_developer(messages: list[Json], traits: TemplateTraits, known: bool) 
     return _merge_leading(messages) if merge else messages
 
 
-def repair(messages: list[Json], traits: TemplateTraits, has_tools: bool) -> list[Json]:
-    """`messages` are normalised copies, and are changed in place."""
+def repair(messages: list[Json], traits: TemplateTraits) -> list[Json]:
+    """Make the changes that `traits` call for. `messages` are copies, and are changed in place."""
     roles = [message["role"] for message in messages]
     if traits.only_roles is not None and not traits.only_roles.issuperset(roles):
-        _refuse_unprinted(roles, traits.only_roles, has_tools)
+        _refuse_unprinted(roles, traits.only_roles)
     if "system" in roles:
         messages = _place_system(messages, traits, roles.count("system"))
     if not (traits.repeated_user and traits.repeated_assistant and traits.user_after_tool):
@@ -62,23 +66,70 @@ def repair(messages: list[Json], traits: TemplateTraits, has_tools: bool) -> lis
     return messages
 
 
+def open_with_user(messages: list[Json]) -> list[Json]:
+    """Give the user the first turn, which compaction may have cut away."""
+    leading = _count_leading(messages)
+    if leading < len(messages) and messages[leading]["role"] == "user":
+        return messages
+    return [*messages[:leading], {"role": "user", "content": _OPENING}, *messages[leading:]]
+
+
+def without_empty_turns(messages: list[Json]) -> list[Json]:
+    """Leave out answers with nothing in them, and give every other empty message a word."""
+    kept = []
+    for message in messages:
+        if message.get("content") or message.get("tool_calls"):
+            kept.append(message)
+        elif message["role"] != "assistant":
+            kept.append(message | {"content": _EMPTY})
+    return kept or messages
+
+
+def alternate_roles(messages: list[Json]) -> list[Json]:
+    """At most one system message, and never the user or the assistant twice in a row."""
+    messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+    strict = TemplateTraits(repeated_user=False, repeated_assistant=False)
+    return _merge_turns(_one_system(messages), strict)
+
+
 def for_unseen_template(messages: list[Json]) -> list[Json]:
     """For a replica's chat route, whose template may want one system message, and turns in turn."""
-    messages = _merge_leading(messages)
-    messages = _fold_system(messages, _count_leading(messages))
-    return [
+    messages = _merge_turns(_one_system(messages), TemplateTraits(repeated_user=False))
+    if any(message["role"] == "tool" for message in messages) and not any(
+        message["role"] == "user" for message in messages
+    ):
+        messages = open_with_user(messages)
+    return [_for_a_server(m) if m["role"] == "assistant" else m for m in messages]
+
+
+def _for_a_server(message: Json) -> Json:
+    if "reasoning_content" in message:
         # Some releases of vLLM read only this name.
-        message | {"reasoning": message["reasoning_content"]}
-        if "reasoning_content" in message
-        else message
-        for message in _merge_turns(messages, TemplateTraits(repeated_user=False))
-    ]
+        message = message | {"reasoning": message["reasoning_content"]}
+    if calls := message.get("tool_calls"):
+        message = message | {"tool_calls": [_with_valid_arguments(call) for call in calls]}
+    return message
 
 
-def _refuse_unprinted(roles: list[str], printed: frozenset[str], has_tools: bool) -> None:
+def _with_valid_arguments(call: Json) -> Json:
+    """Servers parse the arguments of earlier calls, and refuse the request if that fails."""
+    function = call["function"]
+    with suppress(orjson.JSONDecodeError):
+        if isinstance(orjson.loads(function["arguments"]), dict):
+            return call
+    arguments = json.dumps(arguments_object(function), ensure_ascii=False)
+    return call | {"function": function | {"arguments": arguments}}
+
+
+def _one_system(messages: list[Json]) -> list[Json]:
+    messages = _merge_leading(messages)
+    return _fold_system(messages, _count_leading(messages))
+
+
+def _refuse_unprinted(roles: list[str], printed: frozenset[str]) -> None:
     for index, role in enumerate(roles):
-        # Whether a template can serve a request with tools is for the tool format to say.
-        if role not in printed and not (role == "tool" and has_tools):
+        # A result can be shown in other ways: see `tool_history`.
+        if role not in printed and role != "tool":
             raise InvalidRequest(
                 f"The model's chat template has no place for the role {role[:40]!r}.",
                 param=f"messages[{index}].role",
@@ -99,7 +150,7 @@ def _place_system(messages: list[Json], traits: TemplateTraits, count: int) -> l
         # Such a template prints it at the head of the last user message, while that ends the list.
         for message in reversed(messages):
             if message["role"] == "user":
-                message["content"] = _joined([messages[0]["content"], message["content"]])
+                message["content"] = joined([messages[0]["content"], message["content"]])
                 return messages[1:]
     return messages
 
@@ -143,7 +194,7 @@ def _merge_turns(messages: list[Json], traits: TemplateTraits) -> list[Json]:
     groups = [[messages[0]]]
     for message in messages[1:]:
         last = groups[-1]
-        if "tool_calls" in last[-1] or allowed.get((last[0]["role"], message["role"]), True):
+        if last[-1].get("tool_calls") or allowed.get((last[0]["role"], message["role"]), True):
             groups.append([message])
         else:
             last.append(message)
@@ -162,27 +213,12 @@ def _merged_turn(group: list[Json]) -> Json:
 def _move_text_into_reasoning(messages: list[Json]) -> None:
     for message in messages:
         if "tool_calls" in message and message.get("reasoning") and message["content"]:
-            joined = _joined([str(message["reasoning"]), message["content"]])
-            message.update(dict.fromkeys(REASONING_KEYS, joined), content="")
+            both = joined([str(message["reasoning"]), message["content"]])
+            message.update(dict.fromkeys(REASONING_KEYS, both), content="")
 
 
 def _merged(host: Json, group: list[Json]) -> Json:
-    return host | {"content": _joined([message["content"] for message in group])}
-
-
-def _joined(contents: list[str | list[Json]]) -> str | list[Json]:
-    if len(contents) == 1:
-        return contents[0]
-    texts = [content for content in contents if isinstance(content, str)]
-    if len(texts) == len(contents):
-        return "\n\n".join(filter(None, texts))
-    # Templates trim each part, so a blank line survives only inside one.
-    parts: list[Json] = []
-    every_part = chain.from_iterable(map(as_parts, contents))
-    for is_text, group in groupby(every_part, key=lambda part: "text" in part):
-        run = list(group)
-        parts += as_parts("\n\n".join(part["text"] for part in run)) if is_text else run
-    return parts
+    return host | {"content": joined([message.get("content") or "" for message in group])}
 
 
 def _reshape_call_ids(messages: list[Json], shape: CallIds) -> None:

@@ -7,16 +7,16 @@ from datetime import datetime
 from types import BuiltinMethodType, MethodType
 from typing import Any, NoReturn
 
-from jinja2 import Template, nodes, pass_context
+from jinja2 import Template, TemplateAssertionError, nodes, pass_context
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
+from jinja2.visitor import NodeTransformer
 
 from gateway.chat.budget import FILTER_GROWTH, METHOD_GROWTH, Budget, OutOfRoom, brace_growth
-from gateway.chat.checkpoints import BOUND, HOLD, TICK, add_checkpoints
 from gateway.core.parameters import Json
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
@@ -26,6 +26,10 @@ _HARMLESS: dict[type, frozenset[str]] = {
     str: frozenset(name for name in dir(str) if not name.startswith(("_", "format"))),
     LoopContext: frozenset({"first", "last", "index", "index0", "length", "previtem", "nextitem"}),
 }
+# Names of filters that no template can spell.
+_TICK, _BOUND, _HOLD = "budget tick", "budget bound", "budget hold"
+_CANNOT_GROW = (nodes.Const, nodes.Name, nodes.Getattr, nodes.Getitem, nodes.Compare, nodes.Test)
+_BUFFERING = (nodes.Macro, nodes.CallBlock, nodes.AssignBlock, nodes.FilterBlock, nodes.Block)
 
 
 class Refusal(Exception):
@@ -33,6 +37,8 @@ class Refusal(Exception):
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
+    """Compiles and runs templates, which come from model publishers and are not trusted."""
+
     intercepted_binops = frozenset({"*", "**", "%"})
 
     def __init__(self, max_size: int, clock: Callable[[], datetime]) -> None:
@@ -44,7 +50,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self.filters["tojson"] = _to_json
         for name, growth in FILTER_GROWTH.items():
             self.filters[name] = self._limited_filter(name, growth)
-        for name, check in {TICK: budget.tick, BOUND: budget.bound, HOLD: budget.hold}.items():
+        for name, check in {_TICK: budget.tick, _BOUND: budget.bound, _HOLD: budget.hold}.items():
             # A filter that takes the context is never run at compile time.
             self.filters[name] = pass_context(functools.partial(check))
         del self.globals["lipsum"]
@@ -55,8 +61,9 @@ class Sandbox(ImmutableSandboxedEnvironment):
             dict=_Dict(),
         )
 
-    def load(self, source: str) -> Template:
-        tree = add_checkpoints(self.parse(source))
+    def load(self, tree: nodes.Template) -> Template:
+        """Compile a tree from `parse`, which is changed in place."""
+        _Checkpoints().visit(tree, buffered=False)
         tree.set_environment(self)
         return self.from_string(tree)
 
@@ -129,6 +136,57 @@ class Sandbox(ImmutableSandboxedEnvironment):
             return self._budget.bound(None, original(*args, **kwargs))
 
         return limited
+
+
+class _Checkpoints(NodeTransformer):
+    """Rewrites a parsed template so that it consults its budget wherever it could run away.
+
+    Time can only pass without end in loops and calls, and memory can only pile up in variables,
+    containers and the buffers of macros and blocks. Other expressions are left at full speed.
+    """
+
+    def generic_visit(self, node: nodes.Node, *_: Any, **state: Any) -> nodes.Node:
+        if isinstance(node, _BUFFERING) or (isinstance(node, nodes.For) and node.recursive):
+            state = {"buffered": True}
+        super().generic_visit(node, **state)
+        match node:
+            case nodes.For():
+                tick = _through(_TICK, nodes.Const(None, lineno=node.lineno))
+                node.body.insert(0, nodes.ExprStmt(tick, lineno=node.lineno))
+                if node.test is not None:
+                    node.test = nodes.And(tick, node.test, lineno=node.lineno)
+            case nodes.Assign():
+                node.node = _bounded(node.node)
+            case nodes.With():
+                node.values = [_bounded(value) for value in node.values]
+            case nodes.Call(node=nodes.Name(name=name)):
+                check = _held if name in ("dict", "namespace") else _bounded
+                node.args = [check(argument) for argument in node.args]
+                for keyword in node.kwargs:
+                    keyword.value = check(keyword.value)
+            case nodes.List() | nodes.Tuple(ctx="load"):
+                node.items = [_held(item) for item in node.items]
+            case nodes.Pair():
+                node.value = _held(node.value)
+            case nodes.Output() if state["buffered"]:
+                node.nodes = [_through(_HOLD, piece) for piece in node.nodes]
+            case nodes.NSRef() if node.attr.startswith("_"):
+                raise TemplateAssertionError(
+                    "a name in a namespace may not start with an underscore", node.lineno
+                )
+        return node
+
+
+def _through(check: str, value: nodes.Expr) -> nodes.Expr:
+    return nodes.Filter(value, check, [], [], None, None, lineno=value.lineno)
+
+
+def _bounded(value: Any) -> Any:
+    return value if isinstance(value, _CANNOT_GROW) else _through(_BOUND, value)
+
+
+def _held(value: nodes.Expr) -> nodes.Expr:
+    return value if isinstance(value, nodes.Const) else _through(_HOLD, value)
 
 
 class _GenerationTag(Extension):

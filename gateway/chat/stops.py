@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache
 
-from gateway.core.events import Event, Finish, Text
+from gateway.core.events import CallStart, Event, Finish, Text
 
 
 @lru_cache(maxsize=256)
@@ -72,3 +72,25 @@ class StopMatcher:
         if len(self._all) > len(self._stops) and finish.matched not in (None, *self._stops):
             finish = Finish(finish.choice, finish.reason)
         passed.append(finish)
+
+
+class AnswerStops(StopMatcher):
+    """Comes after the parser, so that stop strings end the answer and never the reasoning."""
+
+    __slots__ = ("_called",)
+
+    def __init__(self, stops: list[str], include: bool) -> None:
+        super().__init__(stops, (), include)
+        self._called = False
+
+    def feed(self, events: list[Event]) -> list[Event]:
+        passed: list[Event] = []
+        for event in events:
+            if type(event) is CallStart and not self._stopped:
+                if self._held:
+                    passed.append(Text(event.choice, self._held))
+                self._held, self._called = "", True
+            passed += super().feed([event])
+        if self._stopped and self._called and passed and type(last := passed[-1]) is Finish:
+            passed[-1] = Finish(last.choice, "tool_calls", last.matched)
+        return passed

@@ -12,8 +12,7 @@ from jinja2 import Template, TemplateSyntaxError, nodes
 
 from gateway.chat import repairs
 from gateway.chat.budget import OutOfRoom, OutOfTime
-from gateway.chat.escaping import MarkerGuard
-from gateway.chat.markers import end_of_turn, find_markers, turn_frames
+from gateway.chat.control_tokens import MarkerGuard, end_of_turn, find_markers, turn_frames
 from gateway.chat.messages import normalise
 from gateway.chat.sandbox import Refusal, Sandbox
 from gateway.chat.tokenizer import Tokenizer
@@ -23,10 +22,10 @@ from gateway.chat.traits import (
     TemplateTraits,
     fitting_sampler,
     image_placeholder,
-    learn_habits,
+    learn_traits,
 )
 from gateway.config.schema import Limits
-from gateway.core.errors import InvalidRequest, Unsupported
+from gateway.core.errors import InvalidRequest, UnreadableAttachment, Unsupported
 from gateway.core.parameters import Json
 
 SPECIAL_TOKEN_NAMES = tuple(
@@ -48,10 +47,17 @@ class BadTemplate(ValueError):
     """The template does not compile."""
 
 
+class Unprintable(InvalidRequest):
+    """The template refuses the request, or fails on it. A plainer form of the request may do."""
+
+
 @dataclass(slots=True)
 class Rendered:
+    """A prompt, and what goes with it."""
+
     text: str
     images: list[str]  # URLs, in the order of their placeholders.
+    dropped: tuple[str, ...] = ()  # What the template left out, for `x-gateway-dropped`.
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +72,7 @@ class _Variant:
 
 
 class ChatTemplate:
-    """Immutable, and safe to share between threads.
+    """A compiled template, and what was learned of it. Immutable, so threads and models share it.
 
     `added_tokens` are those that `tokenizer_config.json` lists, with whether each is special; a
     `tokenizer` knows better. Without `repair`, the template gets the conversation as it is.
@@ -90,6 +96,7 @@ class ChatTemplate:
         self.source = "\n".join(named.values())
         self.special_tokens = dict(special_tokens or {})
         self.prints_date = "strftime_now" in self.source
+        self.render_time = limits.render_time
         self._limits = limits
         self._repair = repair
         self._sandbox = Sandbox(limits.max_prompt, clock)
@@ -101,12 +108,14 @@ class ChatTemplate:
 
         plain = named.get("default")
         for_tools = named.get("tool_use", plain or "")
+        self.variables: frozenset[str] = frozenset()  # The names that it reads.
+        self.strings: frozenset[str] = frozenset()  # Its constants, and the text between its tags.
         compiled = {text: self._compile(text) for text in {plain, for_tools} if text is not None}
         self._plain = None if plain is None else self._study(compiled[plain], plain, None)
         self._with_tools = self._study(compiled[for_tools], for_tools, [SAMPLE_TOOL])
         variants = [variant for variant in (self._plain, self._with_tools) if variant]
 
-        self.markers = self._find_markers(list(compiled), variants, tokenizer, added_tokens or {})
+        self.markers = self._find_markers(variants, tokenizer, added_tokens or {})
         ends = (end_of_turn(variant.sampler, self.markers) for variant in variants)
         self.end_of_turn = next(filter(None, ends), None)
         self._guard = None
@@ -114,7 +123,10 @@ class ChatTemplate:
             self._guard = MarkerGuard(self.markers, control_tokens == "reject", tokenizer)
 
     def render(self, fields: Json, deadline_seconds: float | None = None) -> Rendered:
-        """Raises `InvalidRequest`, or `RenderTooSlow` once `deadline_seconds` have passed."""
+        """What the template makes of a request. `Fitter` also checks that nothing is missing.
+
+        Raises `InvalidRequest`, or `RenderTooSlow` once `deadline_seconds` have passed.
+        """
         seconds = self._limits.render_time
         hurried = False
         if deadline_seconds is not None and deadline_seconds < seconds:
@@ -132,12 +144,12 @@ class ChatTemplate:
         images: list[str] = []
         messages = normalise(fields["messages"], images)
         if images and variant.image_placeholder is None:
-            raise Unsupported(
+            raise UnreadableAttachment(
                 "The model's chat template has no place for images.", param="messages"
             )
         if self._guard:
             self._guard.apply(messages)
-        variables["messages"] = messages = self._fit(messages, variant, bool(variables["tools"]))
+        variables["messages"] = messages = self._fit(messages, variant)
 
         continuing = variables.pop("continue_final_message", False)
         if continuing:
@@ -146,12 +158,33 @@ class ChatTemplate:
         if continuing:
             text = _cut_at_mark(text)
         if images and (printed := text.count(variant.image_placeholder or "")) != len(images):
-            raise Unsupported(
+            raise UnreadableAttachment(
                 f"The conversation has {len(images)} images, and the prompt has {printed} "
                 "placeholders. The model's chat template may take images in user messages only.",
                 param="messages",
             )
         return Rendered(text, images)
+
+    def escape_definitions(self, fields: Json) -> Json:
+        """`fields`, with no control token left in `tools` or `documents`."""
+        if self._guard is None:
+            return fields
+        for name in ("tools", "documents"):
+            if fields.get(name):
+                fields = fields | {name: self._guard.definitions(fields[name], name)}
+        options = fields.get("chat_template_kwargs")
+        if options and "documents" in options:
+            documents = self._guard.definitions(options["documents"], "documents")
+            fields = fields | {"chat_template_kwargs": options | {"documents": documents}}
+        return fields
+
+    def too_slow(self) -> InvalidRequest:
+        """The refusal of a request that used up `limits.render_time`."""
+        return InvalidRequest(
+            f"The model's chat template took longer than {self.render_time:g} s "
+            "(limits.render_time).",
+            param="messages",
+        )
 
     def _variables(self, fields: Json) -> Json:
         variables: Json = {"documents": None, **self.special_tokens}
@@ -178,34 +211,40 @@ class ChatTemplate:
             )
         return variables
 
-    def _fit(self, messages: list[Json], variant: _Variant, has_tools: bool) -> list[Json]:
+    def _fit(self, messages: list[Json], variant: _Variant) -> list[Json]:
         traits = variant.traits
         for message in messages:
             if message["role"] == "developer":
                 messages = repairs.rename_developer(messages, traits, variant.knows_developer)
                 break
-        return repairs.repair(messages, traits, has_tools)
+        return repairs.repair(messages, traits)
 
     def _run(self, compiled: Template, variables: Json, deadline: float, hurried: bool) -> str:
         try:
             return self._sandbox.run(compiled, variables, deadline)
         except OutOfTime:
-            if hurried:
-                raise RenderTooSlow from None
-            reason = f"took longer than {self._limits.render_time:g} s (limits.render_time)."
+            raise (RenderTooSlow() if hurried else self.too_slow()) from None
         except (OutOfRoom, MemoryError):
-            reason = f"made more than {self._limits.max_prompt} characters (limits.max_prompt)."
+            raise InvalidRequest(
+                f"The model's chat template made more than {self._limits.max_prompt} characters "
+                "(limits.max_prompt).",
+                param="messages",
+            ) from None
         except RecursionError:
             reason = "recursed too deeply."
         except Refusal as refusal:
             reason = f"refused the conversation: {refusal}"
         except Exception as error:
             reason = f"failed on this request: {error}"
-        raise InvalidRequest(f"The model's chat template {reason[:_MAX_MESSAGE]}", param="messages")
+        raise Unprintable(f"The model's chat template {reason[:_MAX_MESSAGE]}", param="messages")
 
     def _compile(self, source: str) -> Template:
         try:
-            return self._sandbox.load(source)
+            tree = self._sandbox.parse(source)
+            self.variables |= {node.name for node in tree.find_all(nodes.Name)}
+            self.strings |= {node.data for node in tree.find_all(nodes.TemplateData)}
+            self.strings |= {str(node.value) for node in tree.find_all(nodes.Const)}
+            return self._sandbox.load(tree)
         except TemplateSyntaxError as error:
             raise BadTemplate(f"line {error.lineno}: {error.message}") from None
         except (SyntaxError, RecursionError) as error:
@@ -230,7 +269,7 @@ class ChatTemplate:
             return ""
 
         sampler = fitting_sampler(render)
-        traits = learn_habits(sampler, source)
+        traits = learn_traits(sampler, source)
         return _Variant(
             compiled,
             knows_developer=bool(re.search(r"""["']developer["']""", source)),
@@ -241,15 +280,12 @@ class ChatTemplate:
 
     def _find_markers(
         self,
-        sources: list[str],
         variants: list[_Variant],
         tokenizer: Tokenizer | None,
         added_tokens: Mapping[str, bool],
     ) -> frozenset[str]:
         texts = [text for name, text in self.special_tokens.items() if name in self.source]
-        for tree in map(self._sandbox.parse, sources):
-            texts += (node.data for node in tree.find_all(nodes.TemplateData))
-            texts += (str(node.value) for node in tree.find_all(nodes.Const))
+        texts += self.strings
         frames = []
         for variant in variants:
             # Some markers are put together from the role's name.

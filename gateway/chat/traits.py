@@ -41,10 +41,12 @@ _ROLES = {
 
 
 def sample_text(index: int) -> str:
+    """The text of a sample conversation's message, by its position."""
     return f"Sample{index}text"
 
 
 def shared_length(one: str, other: str) -> int:
+    """The length of the start that two texts have in common."""
     differences = (i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
     return next(differences, min(len(one), len(other)))
 
@@ -92,7 +94,7 @@ class Sampler:
 
 @dataclass(frozen=True, slots=True)
 class TemplateTraits:
-    """The defaults describe a template that takes anything, and so needs no repair."""
+    """What a template prints. The defaults describe one that takes anything, unrepaired."""
 
     first_system: bool = True
     lone_system: bool = True  # With no other message.
@@ -121,7 +123,8 @@ def fitting_sampler(render: Render) -> Sampler:
     return with_text if with_text.prompt("uct") and not with_objects.prompt("uct") else with_objects
 
 
-def learn_habits(sampler: Sampler, source: str) -> TemplateTraits:
+def learn_traits(sampler: Sampler, source: str) -> TemplateTraits:
+    """Render one small conversation for each trait, and see whether all of it is printed."""
     prints = sampler.prints
     if not prints("u", "uau"):
         return TemplateTraits()

@@ -32,6 +32,10 @@ class Unsupported(InvalidRequest):
     code = "unsupported_parameter"
 
 
+class UnreadableAttachment(Unsupported):
+    """The model cannot take an image, a recording or a file. A note may stand in for it."""
+
+
 class ContextOverflow(InvalidRequest):
     code = "context_length_exceeded"
 

@@ -1,5 +1,7 @@
 """Small templates and conversations for the tests of this folder."""
 
+from gateway.chat.files import ModelFiles
+from gateway.chat.prompting import Prompter
 from gateway.chat.template import ChatTemplate
 
 TURN = "<|{{ m.role }}|>{{ m.content }}<|end|>"
@@ -56,3 +58,10 @@ def render(template, *messages, **fields):
     """`template` is a `ChatTemplate`, or its source."""
     chat = template if isinstance(template, ChatTemplate) else ChatTemplate(template)
     return chat.render({"messages": list(messages) or [user("hi")], **fields}).text
+
+
+def prompter(source, tool_format="auto", **options):
+    """All that the gateway does to a request, for a model that has only this template."""
+    template = ChatTemplate(source, **options)
+    files = ModelFiles(template, None, None, None, (), (), None, {}, {}, "")
+    return Prompter(files, template, tool_format)

@@ -60,8 +60,8 @@ def test_each_source_of_a_template_overrides_the_one_before(tmp_path):
 
     assert render(load(None, served=SERVED).template) == "served <served>"
     assert rendered({SETTINGS: {"bos_token": BOS}}) == "served <s>"
-    assert rendered({"chat_template.json": {"chat_template": "processor"}}) == "processor"
     assert rendered({SETTINGS: {"chat_template": "field"}}) == "field"
+    assert rendered({"chat_template.json": {"chat_template": "processor"}}) == "processor"
     assert rendered({"chat_template.jinja": b"\xef\xbb\xbffile"}) == "file"
     assert rendered({"own.jinja": "own"}, chat_template=str(tmp_path / "own.jinja")) == "own"
 
@@ -71,6 +71,7 @@ def test_each_source_of_a_template_overrides_the_one_before(tmp_path):
     [
         {"chat_template.jinja": "plain", "additional_chat_templates/tool_use.jinja": "tools"},
         {SETTINGS: {"chat_template": {"default": "plain", "tool_use": "tools"}}},
+        {SETTINGS: {"chat_template": "tools"}, "chat_template.json": {"chat_template": "plain"}},
         {
             SETTINGS: {
                 "chat_template": [

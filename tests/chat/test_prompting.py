@@ -92,8 +92,8 @@ def test_a_tool_result_is_printed_or_refused(tmp_path, tool_format, more):
     write_tokenizer(tmp_path, template=looping(known + TURN + "{% endif %}"))
     fields = {"messages": [user("q"), calling("1"), result("1", "Sunny")], **more}
     settings = {"tokenizer": str(tmp_path), "tool_format": tool_format}
-    if tool_format == "prompt":
+    if tool_format == "prompt" or more != {"tools": [TOOL]}:
         assert "Sunny" in chat_prompt(fields, **settings).text
     else:
-        with pytest.raises(InvalidRequest, match=r"role 'tool'|tool_format: prompt"):
+        with pytest.raises(InvalidRequest, match="tool_format: prompt"):
             chat_prompt(fields, **settings)

@@ -135,11 +135,10 @@ def test_developer_is_system_where_the_template_names_it_and_drops_it():
     assert turns(source, say("developer", "D"), user("U")) == [("system", "D"), ("user", "U")]
 
 
-@pytest.mark.parametrize("message", [say("critic", "x"), result("1")])
-def test_a_role_that_would_vanish_is_refused(message):
+def test_a_role_that_would_vanish_is_refused():
     source = looping("{% if m.role in ['user', 'assistant'] %}" + TURN + "{% endif %}")
-    with pytest.raises(InvalidRequest, match=f"the role '{message['role']}'") as caught:
-        render(source, user("q"), message)
+    with pytest.raises(InvalidRequest, match="the role 'critic'") as caught:
+        render(source, user("q"), say("critic", "x"))
     assert caught.value.param == "messages[1].role"
 
 

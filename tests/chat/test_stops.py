@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.chat.stops import StopMatcher
-from gateway.core.events import Finish, Logprobs, Text, Usage
+from gateway.chat.stops import AnswerStops, StopMatcher
+from gateway.core.events import CallStart, Finish, Logprobs, Reasoning, Text, Usage
 
 END = "<|end|>"
 LENGTH = Finish(0, "length")
@@ -78,3 +78,22 @@ def test_an_end_token_that_the_replica_names_is_not_reported(matched, reported):
 def test_other_events_pass():
     events = [Logprobs(0, []), Text(0, "a"), LENGTH, Usage(1, 1)]
     assert StopMatcher(["END"], (), False).feed(events) == events
+
+
+def answer_stopped(*events):
+    stage = AnswerStops(["END"], include=False)
+    return [passed for event in events for passed in stage.feed([event])]
+
+
+def test_stops_after_the_parser_leave_reasoning_alone():
+    events = answer_stopped(Reasoning(0, "END"), Text(0, "a E"), Text(0, "ND b"), Finish(0, "stop"))
+    assert events == [Reasoning(0, "END"), Text(0, "a "), Finish(0, "stop", "END")]
+
+
+def test_a_call_releases_held_text_and_stays_a_call():
+    call = CallStart(0, 0, "1", "f")
+    assert answer_stopped(Text(0, "E"), call, Text(0, "END")) == [
+        Text(0, "E"),
+        call,
+        Finish(0, "tool_calls", "END"),
+    ]

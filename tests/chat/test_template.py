@@ -99,10 +99,15 @@ def test_malformed_arguments_become_an_empty_object(arguments):
     assert render(source, user(""), calling("1", arguments=arguments)) == "{}"
 
 
+def test_half_a_character_in_a_call_is_replaced():
+    source = ARGUMENTS.replace("@", "{{ c.function.arguments.a }}")
+    call = calling("1", arguments='{"a": "\\ud83e \\ud83e\\udd89"}')
+    assert render(source, user(""), call) == "\ufffd 🦉"
+
+
 @pytest.mark.parametrize(
     ("message", "param"),
     [
-        (calling("1", arguments='{"a": "\\ud800"}'), "messages[1].tool_calls"),
         (assistant(None, function_call={"name": "f"}), "messages[1].function_call"),
         (user([text("a"), {"type": "input_audio"}]), "messages[1].content[1]"),
         (user([{"type": "text", "text": 1}]), "messages[1].content[0].text"),
