@@ -31,7 +31,9 @@ _BYTES = {"": 1, "b": 1} | {
 _HOST_NAME = re.compile(r"([\w-]{1,63}\.)*(?!\d+\.?$)[\w-]{1,63}\.?")
 # `http:/gpu-1` and `http//gpu-1` would name the host `http`.
 _BROKEN_SCHEME = re.compile(r"https?(:/|:?\\|//)", re.IGNORECASE)
-_OWN_ROUTE = re.compile(r"(/v1(/chat/completions|/completions|/embeddings|/models)?|/v2)$")
+_OWN_ROUTE = re.compile(
+    r"((/v1|/v2)?(/chat/completions|/completions|/embeddings)|/v1(/models)?|/v2)$"
+)
 
 # What may stand in a header that goes to a replica.
 HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
@@ -129,7 +131,7 @@ def is_host(text: str) -> bool:
     return True
 
 
-def http_url(text: str, example: str, for_credentials: str) -> SplitResult:
+def http_url(text: str, example: str, for_credentials: str, query: bool = False) -> SplitResult:
     """The parts of a URL, less its final slash. Messages never quote it: it may hold a password."""
     text = text.strip()
     expected = ValueError(f"expected one http or https URL, such as {example}")
@@ -145,14 +147,15 @@ def http_url(text: str, example: str, for_credentials: str) -> SplitResult:
         raise ValueError("expected a URL with a valid host, and a port from 1 to 65535") from None
     if parts.scheme not in ("http", "https") or not is_host(parts.hostname or ""):
         raise expected
-    if parts.username is not None or parts.query or parts.fragment:
-        raise ValueError(f"expected a URL without credentials or a query; {for_credentials}")
+    if parts.username is not None or parts.fragment or (parts.query and not query):
+        unwanted = "a fragment" if query else "a query"
+        raise ValueError(f"expected a URL without credentials or {unwanted}; {for_credentials}")
     return parts._replace(path=parts.path.rstrip("/"))
 
 
 def replica_url(text: str) -> str:
     """A replica's base URL, less a route such as `/v1` that was pasted with it."""
-    parts = http_url(text, "http://gpu-1:8000", "use api_key or headers")
+    parts = http_url(text, "http://gpu-1:8000", "use api_key or headers", query=True)
     if re.search(r"/v2/models(/|$)", parts.path):
         raise ValueError("expected the URL to end before /v2; the model's name goes in `model`")
     return parts._replace(path=_OWN_ROUTE.sub("", parts.path)).geturl()

@@ -19,6 +19,13 @@ class Endpoint:
     address: str | None = None  # The IP address to dial, if not the URL's host.
     headers: Headers = field(default=(), repr=False)  # Sent with every request; may hold secrets.
     connect_timeout: float = 2.0
+    # Sent with every request. It may hold a secret, so it is moved here from the URL.
+    query: str = field(default="", repr=False)
+
+    def __post_init__(self) -> None:
+        url, _, query = self.url.partition("?")
+        object.__setattr__(self, "url", url)
+        object.__setattr__(self, "query", query or self.query)
 
 
 @dataclass(slots=True)

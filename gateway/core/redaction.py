@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from urllib.parse import unquote
 
 from gateway.core.errors import GatewayError
 from gateway.core.http import Endpoint
@@ -40,5 +41,7 @@ def _secrets(endpoint: Endpoint) -> Iterator[str]:
     # What follows a scheme such as `Bearer`, and each value among cookies.
     values |= {value.partition(" ")[2] for value in values}
     values |= {part.partition("=")[2] for value in values for part in value.split(";")}
+    in_query = {part.partition("=")[2] for part in endpoint.query.split("&")}
+    values |= in_query | set(map(unquote, in_query))
     longest_first = sorted(map(str.strip, values), key=len, reverse=True)
     return (value for value in longest_first if len(value) >= _SHORTEST_SECRET)

@@ -142,7 +142,8 @@ class ReplicaSet:
         seen: Counter[str] = Counter()
         for backend in self._config.backends:
             host = self._hosts.get(host_to_resolve(backend))
-            url = quote(backend.url, safe=punctuation)
+            # The query may hold a secret.
+            url = quote(backend.url.partition("?")[0], safe=punctuation)
             # A name without addresses is dialled as it is, and so has a status and an error.
             for address in host.addresses if host and host.addresses else (None,):
                 name = f"{url} ({address})" if address else url

@@ -67,7 +67,7 @@ class _Line:
         self.reused, self.connected = True, False
         outgoing = httpx.Request(
             request.method,
-            origin + target.prefix + request.path,
+            origin + target.path(request),
             headers=[(name.encode(), value.encode("latin-1")) for name, value in headers],
             content=request.body,
             extensions=extensions,

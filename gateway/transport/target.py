@@ -13,6 +13,7 @@ from gateway.config.values import HEADER_NAME, HEADER_VALUE, RESERVED_HEADERS
 from gateway.core.errors import InvalidRequest, ReplicaUnreachable
 from gateway.core.http import Endpoint, HttpRequest
 
+_SAFE = "/%:@!$&'()*+,;="
 _METHOD_AND_PATH = re.compile(r'[A-Z]+ (?:/[!"$-~]*)?')
 
 # Together under the 5 s after which uvicorn and llama.cpp close an idle connection themselves.
@@ -23,7 +24,17 @@ _SWEEP_INTERVAL = 1.0
 class Target:
     """An endpoint's host, port and fixed headers, parsed and checked once."""
 
-    __slots__ = ("_block", "_taken", "endpoint", "headers", "host", "port", "prefix", "tls")
+    __slots__ = (
+        "_block",
+        "_prefix",
+        "_query",
+        "_taken",
+        "endpoint",
+        "headers",
+        "host",
+        "port",
+        "tls",
+    )
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
@@ -32,7 +43,8 @@ class Target:
             self.tls = url.scheme == "https"
             self.host = (url.hostname or "").encode("idna").decode()
             self.port = url.port or (443 if self.tls else 80)
-            self.prefix = quote(url.path, safe="/%:@!$&'()*+,;=")
+            self._prefix = quote(url.path, safe=_SAFE)
+            self._query = quote(endpoint.query, safe=f"{_SAFE}?")
         except ValueError:
             raise ReplicaUnreachable("The replica's URL is not valid.") from None
         self.headers = {
@@ -59,9 +71,14 @@ class Target:
                 headers.append((name, _checked(name, value)))
         return headers
 
+    def path(self, request: HttpRequest) -> str:
+        """The request's path, between the endpoint's own path and its query."""
+        path = self._prefix + request.path or "/"
+        return f"{path}{'&' if '?' in path else '?'}{self._query}" if self._query else path
+
     def encode(self, request: HttpRequest) -> bytes:
         """The request as HTTP/1.1."""
-        head = f"{request.method} {self.prefix + request.path or '/'} HTTP/1.1\r\n{self._block}"
+        head = f"{request.method} {self.path(request)} HTTP/1.1\r\n{self._block}"
         for name, value in self.own_headers(request):
             head += f"{name}: {value}\r\n"
         return b"%b\r\n%b" % (head.encode("latin-1"), request.body)

@@ -187,7 +187,7 @@ def test_a_file_that_cannot_be_read(tmp_path, name, reason):
         "tracing: {endpoint: 'http://user:Hunter2/x@otel'}",
         "  n: {backends: ['http://user:Hunter2@gpu']}",
         "  n: {backends: ['http://user:Hunter2/x@gpu']}",
-        "  n: {backends: ['http://gpu?key=Hunter2']}",
+        "  n: {backends: ['http://gpu:0?key=Hunter2']}",
         "  n: {backends: [{url: gpu, headers: {X-Key:Hunter2}}]}",
     ],
 )

@@ -94,6 +94,8 @@ def test_text_that_looks_like_something_else_stays_as_written(load, text):
         ("stack_vllm_1", "http://stack_vllm_1"),
         ("http:8000", "http://http:8000"),
         ("v1", "http://v1"),
+        ("https://example.com/v1beta/openai/chat/completions", "https://example.com/v1beta/openai"),
+        ("https://example.com/v1/?api-version=1", "https://example.com?api-version=1"),
     ],
 )
 def test_replica_urls(load, written, url):
