@@ -1,6 +1,7 @@
 """Whose fault a replica's error is. Statuses alone mislead, so the message counts too."""
 
 import re
+from itertools import dropwhile
 
 from gateway.backends.documents import excerpt, parse
 from gateway.core.errors import (
@@ -11,10 +12,12 @@ from gateway.core.errors import (
     ReplicaBusy,
     ReplicaError,
     ReplicaLoading,
+    Unsupported,
 )
 from gateway.core.parameters import Json
 from gateway.core.redaction import shorten
 
+NO_GUIDED_DECODER = "set `guided_decoding_backend` to xgrammar in TensorRT-LLM's core model"
 _MESSAGE_LENGTH = 2000
 
 
@@ -43,7 +46,11 @@ _TRITON_MISTAKE = _any_of(
     r"lora_name|lora .{0,80} is not supported",
     r"must be (in|at least|non-negative|greater|less|between|an? |positive)",
     r"invalid (arg|value|param|request|input|json|schema)|cannot be empty|validation ?error",
+    r"grammar error|(sample|more than \d+) logprobs|out-of-vocab",
+    r"cannot identify image|is not a multimodal model",
 )
+# What Triton's Python backend and TensorRT-LLM's C++ put after a message.
+_STACK = re.compile(r"\s+At:\n.*| \(\S+\.(?:cpp|cu|h):\d+\).*", re.DOTALL)
 _TRITON_BUSY = _any_of(r"maximum queue size|request timeout expired|too many requests")
 
 
@@ -80,14 +87,31 @@ def triton_failure(status: int, body: bytes) -> GatewayError:
     if status not in (200, 400, 500):
         return openai_failure(status, body)
     body = body.strip().removeprefix(b"data:")
-    message = _message(_error_object(body), body)
+    error = _error_object(body)
+    if isinstance(error.get("message"), str):
+        error["message"] = _without_traceback(error["message"])
+    message = _message(error, body)
     if _OVERFLOW.search(message):
         return ContextOverflow(message)
+    if "GuidedDecoder is not setup" in message:
+        return Unsupported(f"This model cannot constrain its output: {NO_GUIDED_DECODER}.")
+    if "'NoneType' object has no attribute 'lora_name'" in message:
+        return InvalidRequest(
+            "Triton's vLLM backend refused a sampling option or a schema. Only its log says which."
+        )
     if _TRITON_BUSY.search(message):
         return ReplicaBusy("The replica is busy", quoting=message, retry_after=1)
     if _TRITON_MISTAKE.search(message) and "cuda" not in message.lower():
         return InvalidRequest(message)
     return ReplicaError("The replica failed", quoting=message)
+
+
+def _without_traceback(message: str) -> str:
+    """The cause alone. A BLS model's error is a whole traceback, with the server's paths."""
+    if "Traceback (most recent call last):" in message:
+        last = message.rpartition("Traceback (most recent call last):")[2]
+        message = "\n".join(dropwhile(lambda line: line[:1] in ("", " "), last.split("\n")))
+    return _STACK.sub("", message).strip()
 
 
 def _error_object(body: bytes) -> Json:

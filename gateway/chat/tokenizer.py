@@ -3,12 +3,13 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from gateway.core.errors import InvalidRequest
 
 if TYPE_CHECKING:
-    from tokenizers import Encoding, Truncation
+    from tokenizers import CompiledTokenizer, Encoding, Truncation
 
 # Looking ids up holds the GIL, so long lists are taken in slices that let other threads run.
 _SLICE = 16_384
@@ -40,6 +41,11 @@ class Tokenizer:
             token.content: token.special for token in self._compiled.added_tokens.values()
         }
 
+    @cached_property
+    def _any_word(self) -> list[int]:
+        """Ids to decode before others, since SentencePiece strips the space that begins a text."""
+        return self.encode("the")
+
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         return self._encode(text, add_special_tokens).ids
 
@@ -63,12 +69,23 @@ class Tokenizer:
         return [Encoded(encoding.ids, encoding.type_ids) for encoding in encodings]
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
-        self._require_known(ids)
+        self.require_known(ids)
         return self._compiled.decode(ids, skip_special_tokens=skip_special_tokens)
+
+    def detokenizer(self, *, skip_special_tokens: bool, continues: bool) -> "Detokenizer":
+        """A decoder for one answer. Text that `continues` its prompt keeps a leading space."""
+        return Detokenizer(self._compiled, self._any_word, skip_special_tokens, continues)
+
+    def keeps_spaces(self) -> bool:
+        """Whether a token that is decoded alone has the same text as after another."""
+        size, decode = self._compiled.get_vocab_size(), self._compiled.decode
+        some = [*self.encode("a b"), *range(0, size, size // 64 + 1)]
+        texts = ((decode([n]), decode([n, n])) for n in some)
+        return all(twice == 2 * once for once, twice in texts if "\ufffd" not in once)
 
     def token_strings(self, ids: Sequence[int]) -> list[str]:
         """Each token as the vocabulary spells it, such as `Ġthe`."""
-        self._require_known(ids)
+        self.require_known(ids)
         return [token for part in _slices(ids) for token in self._compiled.decode_tokens(part)]
 
     def token_id(self, token: str) -> int | None:
@@ -94,12 +111,54 @@ class Tokenizer:
         except ValueError as error:
             raise InvalidRequest(f"The text cannot be tokenised: {error}") from None
 
-    def _require_known(self, ids: Sequence[int]) -> None:
-        # The library skips unknown ids without a word.
+    def require_known(self, ids: Sequence[int]) -> None:
+        """Raises `InvalidRequest` for an unknown id, which the library would silently skip."""
         for part in _slices(ids):
             for token_id in set(part):
                 if self.token(token_id) is None:
                     raise InvalidRequest(f"Token id {token_id} is not in the model's vocabulary.")
+
+
+class Detokenizer:
+    """Turns an answer's token ids into text as they arrive.
+
+    A token decoded alone may lose its space or be half a character, so each is decoded after
+    those before it, and held until its character is whole.
+    """
+
+    __slots__ = ("_began", "_compiled", "_context", "_held", "_skip", "_step")
+
+    def __init__(
+        self, compiled: "CompiledTokenizer", context: list[int], skip: bool, continues: bool
+    ) -> None:
+        self._compiled, self._context, self._skip = compiled, context, skip
+        self._held: list[int] = []
+        self._began = continues
+        self._step = compiled.decode_stream(context if continues else None, skip).step
+
+    def feed(self, token_id: int) -> str:
+        try:
+            text = self._step(token_id)
+        except ValueError:
+            # An invalid byte has changed how the bytes before it decode.
+            self._held.append(token_id)
+            self._step = self._compiled.decode_stream(self._context, self._skip).step
+            return self.finish()
+        if text is None:
+            self._held.append(token_id)
+            return ""
+        self._held.clear()
+        self._began = True
+        return text
+
+    def finish(self) -> str:
+        """The text of the tokens still held. An unfinished character becomes U+FFFD."""
+        held, self._held = self._held, []
+        if not held:
+            return ""
+        decode, context = self._compiled.decode, self._context if self._began else []
+        text = decode(context + held, skip_special_tokens=self._skip)
+        return text.removeprefix(decode(context, skip_special_tokens=self._skip))
 
 
 def _slices(ids: Sequence[int]) -> Iterator[Sequence[int]]:

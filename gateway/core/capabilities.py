@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from gateway.core.engines import ENGINES, Engine
+from gateway.core.parameters import Json
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +24,29 @@ class ServedTemplate:
 
 
 @dataclass(frozen=True, slots=True)
+class TensorRTSteps:
+    """The steps of a TensorRT-LLM ensemble or BLS model, which turn text into ids and back."""
+
+    # The model that generates, in token ids, and the version of it that the ensemble names.
+    core: "Capabilities | None" = None
+    core_version: str = ""
+    # Whether the core sees the id of the request, by which it can be cancelled.
+    passes_id: bool = False
+    # Whether there are only NVIDIA's three steps, so that nothing is lost by going round them.
+    stock: bool = False
+    # What the steps made of a sample text, to compare with the gateway's tokenizer.
+    sample: str = ""
+    sample_ids: tuple[int, ...] | None = None
+    sample_decoded: str | None = None
+    # Whether tokens that are decoded one by one keep their spaces.
+    keeps_spaces: bool | None = None
+    # The token that ends an answer, unless the request names another.
+    end_id: int | None = None
+    # Whether a step was too busy to answer, and is to be asked again.
+    incomplete: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class Capabilities:
     apis: frozenset[str]  # Of chat, completions, triton and kserve. Empty on a pooling server.
     engine: str
@@ -37,7 +61,12 @@ class Capabilities:
     outputs: Mapping[str, Tensor] = field(default_factory=dict)
     decoupled: bool = True
     max_batch_size: int = 0
+    # Its settings and those of its steps. A blank that nobody filled in is "".
     parameters: Mapping[str, str] = field(default_factory=dict)
+    steps: TensorRTSteps | None = None
+    # Triton's own pages about it, where the server shows them.
+    metadata: Json | None = field(default=None, repr=False)
+    config: Json | None = field(default=None, repr=False)
 
     @property
     def traits(self) -> Engine:

@@ -20,6 +20,7 @@ from tests.support.replicas import (
     Triton,
     TritonEnsemble,
     TritonLlmApi,
+    TritonTensorRT,
     TritonVllm,
     Vllm,
 )
@@ -139,3 +140,41 @@ async def test_a_check_notices_ill_health(prober, make, error):
     server.healthy = False
     with pytest.raises(error):
         await probe.check(known)
+
+
+async def test_an_unloaded_triton_model_is_not_replaced_by_the_one_that_is_left(prober):
+    server = TritonTensorRT()
+    known = await prober(server, "ensemble").identify()
+    server.unloaded = {"ensemble"}
+    # As after a restart of the gateway, which has then never seen the model.
+    probe = prober(server, "ensemble")
+    with pytest.raises(ReplicaError, match="not ready"):
+        await probe.check(known)
+    with pytest.raises(ReplicaError, match="ensemble is not loaded"):
+        await probe.identify()
+    server.unloaded = set()
+    assert await probe.identify() == known
+
+
+async def test_a_bls_model_is_ill_without_its_core(prober):
+    server = TritonTensorRT()
+    probe = prober(server, "tensorrt_llm_bls")
+    known = await probe.identify()
+    server.unloaded = {"tensorrt_llm"}
+    with pytest.raises(ReplicaError, match="tensorrt_llm is not ready"):
+        await probe.check(known)
+
+
+async def test_a_triton_model_that_was_loaded_anew_is_described_anew(prober):
+    server = TritonEnsemble()
+    probe = prober(server)
+    known = await probe.identify()
+    assert await probe.check(known) is known
+    server.decoupled = False
+    assert not (await probe.check(known)).decoupled
+
+
+async def test_the_steps_of_a_bls_model_are_not_models(stage, network):
+    server = stage.start(TritonTensorRT())
+    server.unloaded = {"ensemble"}
+    assert await held_models(network, Endpoint(server.url), 30) == ["tensorrt_llm_bls"]

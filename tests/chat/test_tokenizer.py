@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from gateway.chat.tokenizer import Encoded, Tokenizer
 from gateway.core.errors import InvalidRequest
-from tests.support.tokenizer import BOS, SPECIAL_IDS, TURN_END, tokenizer_json
+from tests.support.tokenizer import BOS, SPECIAL_IDS, TURN_END, sentencepiece_json, tokenizer_json
 
 
 def load(source):
@@ -14,6 +14,7 @@ def load(source):
 
 
 TOKENIZER = load(tokenizer_json(adds_bos=True, ordinary=["<think>"]))
+SENTENCEPIECE = load(sentencepiece_json())
 BOS_ID, END_ID = SPECIAL_IDS[BOS], SPECIAL_IDS[TURN_END]
 
 
@@ -77,3 +78,31 @@ def test_an_unknown_id_is_named_not_skipped(read, unknown):
 def test_a_lone_surrogate_is_the_clients_fault():
     with pytest.raises(InvalidRequest, match="lone surrogate"):
         TOKENIZER.encode("a\ud800")
+
+
+def streamed(tokenizer, ids, continues=False):
+    detokenizer = tokenizer.detokenizer(skip_special_tokens=True, continues=continues)
+    return [*map(detokenizer.feed, ids), detokenizer.finish()]
+
+
+@settings(deadline=None)
+@given(st.sampled_from([TOKENIZER, SENTENCEPIECE]), st.text("The fox猫😀é\n\ufffd"))
+def test_ids_decoded_as_they_arrive_give_the_whole_text(tokenizer, text):
+    ids = tokenizer.encode(text)
+    assert "".join(streamed(tokenizer, ids)) == tokenizer.decode(ids)
+
+
+def test_only_a_text_that_continues_keeps_its_first_space():
+    ids = SENTENCEPIECE.encode("The fox")
+    assert streamed(SENTENCEPIECE, ids) == ["The", " fox", ""]
+    assert streamed(SENTENCEPIECE, ids, continues=True) == [" The", " fox", ""]
+
+
+@pytest.mark.parametrize("tokenizer", [TOKENIZER, SENTENCEPIECE])
+def test_an_invalid_byte_spoils_no_text_around_it(tokenizer):
+    ids = [*"猫".encode(), 0xFF, *tokenizer.encode(" fox"), *tokenizer.encode(" the"), 0xE7]
+    assert "".join(streamed(tokenizer, ids)) == "猫\ufffd fox the\ufffd"
+
+
+def test_a_tokenizer_knows_whether_lone_tokens_keep_their_spaces():
+    assert (TOKENIZER.keeps_spaces(), SENTENCEPIECE.keeps_spaces()) == (True, False)

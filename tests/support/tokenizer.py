@@ -13,7 +13,9 @@ BOS, TURN_START, TURN_END = "<s>", "<|im_start|>", "<|im_end|>"
 SPECIAL_IDS = {BOS: 256, TURN_START: 257, TURN_END: 258}
 
 
-def write_tokenizer(folder, *, template=CHATML, adds_bos=False, with_vocabulary=True):
+def write_tokenizer(
+    folder, *, template=CHATML, adds_bos=False, with_vocabulary=True, vocabulary=None
+):
     """One token for each byte, whose id is the byte's value, and then `SPECIAL_IDS`."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
@@ -22,7 +24,8 @@ def write_tokenizer(folder, *, template=CHATML, adds_bos=False, with_vocabulary=
         config["chat_template"] = template
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     if with_vocabulary:
-        (folder / "tokenizer.json").write_text(json.dumps(tokenizer_json(adds_bos=adds_bos)))
+        vocabulary = vocabulary or tokenizer_json(adds_bos=adds_bos)
+        (folder / "tokenizer.json").write_text(json.dumps(vocabulary))
     return folder
 
 
@@ -48,6 +51,28 @@ def tokenizer_json(*, adds_bos=False, special=tuple(SPECIAL_IDS), ordinary=()):
         "post_processor": _bos_processor() if adds_bos else None,
         "decoder": byte_level,
         "model": {"type": "BPE", "vocab": _byte_vocabulary(), "merges": []},
+    }
+
+
+def sentencepiece_json():
+    """Llama 2's kind: it adds a BOS, and strips the space that begins a decoded text.
+
+    A few words are tokens, and all else falls back to bytes.
+    """
+    words = ["▁", *("▁" + word for word in ("The", "quick", "brown", "fox", "the", "end"))]
+    tokens = [*(f"<0x{byte:02X}>" for byte in range(256)), *SPECIAL_IDS, *words]
+    decoders = [
+        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+        {"type": "Strip", "content": " ", "start": 1, "stop": 0},
+    ]
+    vocabulary = {token: number for number, token in enumerate(tokens)}
+    return tokenizer_json(adds_bos=True) | {
+        "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first"},
+        "decoder": {"type": "Sequence", "decoders": decoders},
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": []}
+        | {"byte_fallback": True, "ignore_merges": True},
     }
 
 

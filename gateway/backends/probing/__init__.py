@@ -53,8 +53,9 @@ class ReplicaProber:
 
     async def check(self, known: Capabilities) -> Capabilities:
         if known.traits.protocol == "triton":
-            await triton.check_ready(self._asker, known.model)
-            return known
+            with _odd_answers():
+                is_current = await triton.check(self._asker, known)
+            return known if is_current else await self.identify()
         with _odd_answers():
             await openai.check_health(self._asker, known.engine)
             listing = await openai.list_models(self._asker)

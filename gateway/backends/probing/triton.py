@@ -1,8 +1,11 @@
-"""Probes a Triton server."""
+"""Probes a Triton server: which model it holds, that model's tensors, and its steps."""
+
+from dataclasses import replace
 
 from gateway.backends.probing.asking import Asker
+from gateway.backends.probing.tensorrt import find_steps, step_names
 from gateway.backends.triton import model_path
-from gateway.backends.triton.dialects import DIALECTS, recognise
+from gateway.backends.triton.dialects import DIALECTS, is_on, recognise
 from gateway.core.capabilities import Capabilities, Tensor
 from gateway.core.errors import ReplicaError
 from gateway.core.parameters import Json
@@ -10,58 +13,115 @@ from gateway.core.parameters import Json
 
 async def list_models(asker: Asker) -> list[str] | None:
     """The ready models that are not steps of another. None if the server has no such list."""
-    index = await asker.optional("/v2/repository/index", {})
-    if not isinstance(index, list):
-        return None
-    names = dict.fromkeys(entry["name"] for entry in index if entry.get("state") == "READY")
-    for name in list(names):
-        for step in _steps(await asker.optional(f"{model_path(name)}/config") or {}):
-            names.pop(step, None)
-    return list(names)
+    index = await _index(asker)
+    return None if index is None else await _ready_models(asker, index)
 
 
 async def identify(
     asker: Asker, api: str, engine: str, name: str, name_is_set: bool
 ) -> Capabilities | None:
-    """None if the server shows no sign of being a Triton."""
+    """What the server says of the model. None if it shows no sign of being a Triton."""
     metadata = await asker.require(model_path(name))
     if metadata is None:
-        held = await list_models(asker)
-        if held is None:
+        index = await _index(asker)
+        if index is None:
             return Capabilities(frozenset({"triton"}), engine, name) if engine in DIALECTS else None
-        only = held[0] if len(held) == 1 else "ensemble" if "ensemble" in held else None
-        if name_is_set or only is None:
-            raise ReplicaError(
-                f"The server holds {', '.join(held) or 'no ready model'}, but not {name}. "
-                "Set `model`."
-            )
-        name, metadata = only, await asker.require(model_path(only))
-    await check_ready(asker, name)
-    inputs, outputs = _tensors(metadata.get("inputs")), _tensors(metadata.get("outputs"))
-    dialect = engine if engine in DIALECTS else recognise(inputs, outputs)
+        name = await _only_model(asker, index, name, name_is_set)
+        metadata = await asker.require(model_path(name))
+    await _require_ready(asker, name)
+    known = _describe(name, metadata, await asker.optional(f"{model_path(name)}/config"))
+    dialect = engine if engine in DIALECTS else recognise(known.inputs, known.outputs)
     if api == "triton" and dialect is None:
         raise ReplicaError(f"The model {name} has no `text_input`: is it for `api: kserve`?")
-    if api == "kserve":
-        dialect = None
-    config = await asker.optional(f"{model_path(name)}/config")
+    if api == "kserve" or dialect is None:
+        return known
+    known = replace(known, apis=frozenset({"triton"}), engine=dialect)
+    return await _with_steps(asker, known) if dialect == "triton-trtllm" else known
+
+
+async def check(asker: Asker, known: Capabilities) -> bool:
+    """The periodic probe. Raises if the model is not ready; False if it must be identified anew.
+
+    Triton can load another version or configuration under a name that stays ready throughout.
+    """
+    await _require_ready(asker, known.model)
+    if known.metadata is None:
+        return True
+    if known.steps and known.steps.core:
+        # A BLS model stays ready without the models that it calls.
+        await _require_ready(asker, known.steps.core.model)
+    path = model_path(known.model)
+    metadata = await asker.require(path)
+    if metadata is None:
+        raise ReplicaError(f"The server no longer holds the model {known.model}.")
+    config = await asker.optional(f"{path}/config") or known.config
+    is_same = (metadata, config) == (known.metadata, known.config)
+    return is_same and not (known.steps and known.steps.incomplete)
+
+
+async def _index(asker: Asker) -> list[Json] | None:
+    index = await asker.optional("/v2/repository/index", {})
+    return index if isinstance(index, list) else None
+
+
+async def _ready_models(asker: Asker, index: list[Json]) -> list[str]:
+    names = dict.fromkeys(entry["name"] for entry in index if entry.get("state") == "READY")
+    for name in list(names):
+        for step in step_names(await asker.optional(f"{model_path(name)}/config") or {}):
+            names.pop(step, None)
+    return list(names)
+
+
+async def _only_model(asker: Asker, index: list[Json], name: str, name_is_set: bool) -> str:
+    """The model to use for a name that the server does not know. It knows an unloaded one."""
+    if any(entry["name"] == name for entry in index):
+        raise ReplicaError(f"The model {name} is not loaded.")
+    held = await _ready_models(asker, index)
+    only = held[0] if len(held) == 1 else "ensemble" if "ensemble" in held else None
+    if name_is_set or only is None:
+        raise ReplicaError(
+            f"The server holds {', '.join(held) or 'no ready model'}, but not {name}. Set `model`."
+        )
+    return only
+
+
+async def _require_ready(asker: Asker, name: str) -> None:
+    response = await asker.send(f"{model_path(name)}/ready")
+    # Triton answers 400 for a model that it lacks. A 404 comes from a proxy that hides the route.
+    if response.status not in (200, 404):
+        raise ReplicaError(f"The model {name} is not ready ({response.status}).")
+
+
+def _describe(name: str, metadata: Json, config: Json | None) -> Capabilities:
     # Without a configuration, streaming is the way that works for every model of vLLM's.
     policy = {"decoupled": True} if config is None else config.get("model_transaction_policy")
     return Capabilities(
-        frozenset({"triton" if dialect else "kserve"}),
-        dialect or "triton",
+        frozenset({"kserve"}),
+        "triton",
         name,
-        inputs=inputs,
-        outputs=outputs,
+        inputs=_tensors(metadata.get("inputs")),
+        outputs=_tensors(metadata.get("outputs")),
         decoupled=bool((policy or {}).get("decoupled")),
         max_batch_size=int((config or {}).get("max_batch_size", 0)),
-        parameters=await _parameters(asker, config or {}),
+        parameters=_parameters(config or {}),
+        metadata=metadata,
+        config=config,
     )
 
 
-async def check_ready(asker: Asker, name: str) -> None:
-    response = await asker.send(f"{model_path(name)}/ready")
-    if response.status not in (200, 404):
-        raise ReplicaError(f"The model {name} is not ready ({response.status}).")
+async def _with_steps(asker: Asker, known: Capabilities) -> Capabilities:
+    """Adds what the models behind an ensemble or a BLS model say of themselves."""
+    steps: dict[str, Capabilities] = {}
+    parameters: dict[str, str] = {}
+    for name in step_names(known.config or {}):
+        config = await asker.optional(f"{model_path(name)}/config")
+        steps[name] = _describe(name, await asker.optional(model_path(name)) or {}, config)
+        parameters |= steps[name].parameters
+    if not steps:
+        return known
+    known = replace(known, parameters=parameters | dict(known.parameters))
+    adds_bos = None if is_on(known.parameters, "add_special_tokens", default=True) else False
+    return replace(known, adds_bos=adds_bos, steps=await find_steps(asker, known, steps))
 
 
 def _tensors(listed: list[Json] | None) -> dict[str, Tensor]:
@@ -71,15 +131,7 @@ def _tensors(listed: list[Json] | None) -> dict[str, Tensor]:
     }
 
 
-def _steps(config: Json) -> list[str]:
-    return [step["model_name"] for step in config.get("ensemble_scheduling", {}).get("step", ())]
-
-
-async def _parameters(asker: Asker, config: Json) -> dict[str, str]:
-    """The model's settings and, for an ensemble, those of its steps."""
-    steps = [await asker.optional(f"{model_path(step)}/config") or {} for step in _steps(config)]
-    return {
-        name: value.get("string_value", "")
-        for model in (*steps, config)
-        for name, value in (model.get("parameters") or {}).items()
-    }
+def _parameters(config: Json) -> dict[str, str]:
+    """NVIDIA's configurations are templates, in which `${name}` is a blank left unfilled."""
+    given = {n: v.get("string_value", "") for n, v in (config.get("parameters") or {}).items()}
+    return {name: "" if text.startswith("${") else text for name, text in given.items()}

@@ -15,8 +15,10 @@ from gateway.core.errors import GatewayError
 from gateway.core.http import HttpRequest
 
 
-def model_path(model: str) -> str:
-    return f"/v2/models/{quote(model, safe='')}"
+def model_path(model: str, version: str = "") -> str:
+    """The path under which Triton serves a model, or one version of it."""
+    path = f"/v2/models/{quote(model, safe='')}"
+    return f"{path}/versions/{quote(version, safe='')}" if version else path
 
 
 class TritonBackend:

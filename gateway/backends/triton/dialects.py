@@ -4,7 +4,7 @@ Triton ignores a misspelt input without complaint, so names are taken from the m
 """
 
 import random
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import orjson
 
@@ -249,3 +249,16 @@ def recognise(inputs: Collection[str], outputs: Collection[str]) -> str | None:
     if any(name.startswith("sampling_param_") for name in inputs):
         return "triton-llmapi"
     return "triton-trtllm" if "max_tokens" in inputs or "text_output" in outputs else None
+
+
+def takes_token_ids(inputs: Collection[str]) -> bool:
+    """Whether these are the inputs of TensorRT-LLM's core model."""
+    return "input_ids" in inputs and "request_output_len" in inputs
+
+
+def is_on(parameters: Mapping[str, str], name: str, *, default: bool) -> bool:
+    """A switch among a model's settings, as NVIDIA's code reads it."""
+    text = parameters.get(name, "").lower()
+    if text in ("true", "t", "yes", "y", "1"):
+        return True
+    return default and text not in ("false", "f", "no", "n", "0")

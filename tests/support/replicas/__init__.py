@@ -17,6 +17,7 @@ from tests.support.replicas.script import (
     Think,
 )
 from tests.support.replicas.server import Response, Server
+from tests.support.replicas.tensorrt import TritonTensorRT
 from tests.support.replicas.triton import Triton, TritonEnsemble, TritonLlmApi, TritonVllm
 
 __all__ = [
@@ -44,6 +45,7 @@ __all__ = [
     "Triton",
     "TritonEnsemble",
     "TritonLlmApi",
+    "TritonTensorRT",
     "TritonVllm",
     "Vllm",
     "chatml",

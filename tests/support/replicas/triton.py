@@ -5,7 +5,7 @@ import json
 from tests.support.replicas.replica import Replica, Run, without_special_tokens
 from tests.support.replicas.server import Response, encode
 
-_MODEL = r"/v2/models/([^/]+)(?:/versions/1)?"
+MODEL = r"/v2/models/([^/]+)(?:/versions/1)?"
 _ACCEPTS = {
     "BYTES": lambda value: isinstance(value, str),
     "BOOL": lambda value: isinstance(value, bool),
@@ -42,7 +42,7 @@ class Triton(Replica):
         self.route("POST", "/v2/repository/index", lambda _: self.index())
         self.model_route("GET", "", lambda _: self.metadata())
         self.model_route("GET", "/config", lambda _: self.config())
-        self.route("GET", _MODEL + "/ready", self._ready)
+        self.route("GET", MODEL + "/ready", self._ready)
 
     def model_route(self, method, suffix, handler):
         def answer(request, name):
@@ -50,12 +50,15 @@ class Triton(Replica):
                 return self.refusal(404, f"Request for unknown model: '{name}' is not found")
             return handler(request)
 
-        self.route(method, _MODEL + suffix, answer)
+        self.route(method, MODEL + suffix, answer)
 
     def index(self):
         return [{"name": self.model, "version": "1", "state": "READY"}]
 
     def metadata(self):
+        return self.describe(self.model, self.inputs, self.outputs)
+
+    def describe(self, model, inputs, outputs):
         def tensors(types):
             return [
                 {"name": name, "datatype": kind, "shape": [-1 if name in self.lists else 1]}
@@ -63,9 +66,10 @@ class Triton(Replica):
             ]
 
         return {
-            "name": self.model,
-            "inputs": tensors(self.inputs),
-            "outputs": tensors(self.outputs),
+            "name": model,
+            "versions": ["1"],
+            "inputs": tensors(inputs),
+            "outputs": tensors(outputs),
         }
 
     def config(self):
@@ -75,6 +79,20 @@ class Triton(Replica):
             "model_transaction_policy": {"decoupled": self.decoupled},
             "parameters": {name: {"string_value": v} for name, v in self.parameters.items()},
         }
+
+    def map_inputs(self, body, types):
+        inputs = {}
+        for name, value in [*body.items(), *body.get("parameters", {}).items()]:
+            if name in types:
+                values = value if isinstance(value, list) else [value]
+                if name in inputs or (len(values) != 1 and name not in self.lists):
+                    raise Rejected(400, f"unexpected shape for input '{name}'")
+                if not all(map(_ACCEPTS[types[name]], values)):
+                    raise Rejected(500, "attempt to access JSON non-matching type")
+                inputs[name] = values if name in self.lists else values[0]
+            elif name != "parameters" and not isinstance(value, str | int | float):
+                raise Rejected(400, f"parameter '{name}' has invalid type.")
+        return inputs
 
     def error(self, status, message):
         return {"error": message}
@@ -95,7 +113,7 @@ class Triton(Replica):
         return Response(200 if self.healthy and name == self.model else 400)
 
 
-class _Rejected(Exception):
+class Rejected(Exception):
     pass
 
 
@@ -122,26 +140,12 @@ class _LanguageModel(Triton):
     def echo(self, prompt):
         return prompt
 
-    def _map_inputs(self, body):
-        inputs = {}
-        for name, value in [*body.items(), *body.get("parameters", {}).items()]:
-            if name in self.inputs:
-                values = value if isinstance(value, list) else [value]
-                if name in inputs or (len(values) != 1 and name not in self.lists):
-                    raise _Rejected(400, f"unexpected shape for input '{name}'")
-                if not all(map(_ACCEPTS[self.inputs[name]], values)):
-                    raise _Rejected(500, "attempt to access JSON non-matching type")
-                inputs[name] = values if name in self.lists else values[0]
-            elif name != "parameters" and not isinstance(value, str | int | float):
-                raise _Rejected(400, f"parameter '{name}' has invalid type.")
-        return inputs
-
     async def _generate(self, request):
         self.record(request)
         try:
-            inputs = request.inputs = self._map_inputs(request.json)
+            inputs = request.inputs = self.map_inputs(request.json, self.inputs)
             options = request.options = self.options(inputs)
-        except _Rejected as rejection:
+        except Rejected as rejection:
             return self.refusal(*rejection.args)
         tokenwise, route_streams = inputs.get(self.stream_switch), request.path.endswith("_stream")
         if tokenwise and not self.decoupled:
@@ -210,7 +214,7 @@ class TritonVllm(_LanguageModel):
     def options(self, inputs):
         options = json.loads(inputs.get("sampling_parameters", "{}"))
         if not options.keys() <= self._SAMPLING or None in options.values():
-            raise _Rejected(400, "'NoneType' object has no attribute 'lora_name'")
+            raise Rejected(400, "'NoneType' object has no attribute 'lora_name'")
         return options
 
     def reports(self, inputs, run, new_tokens, done):
@@ -248,7 +252,7 @@ class TritonEnsemble(_LanguageModel):
 
     def options(self, inputs):
         if "max_tokens" not in inputs:
-            raise _Rejected(400, "expected number of inputs between 2 and 20 but got 1 inputs")
+            raise Rejected(400, "expected number of inputs between 2 and 20 but got 1 inputs")
         return inputs | {"stop": inputs.get("stop_words")}
 
     def echo(self, prompt):
