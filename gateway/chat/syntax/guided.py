@@ -3,36 +3,43 @@
 from collections.abc import Mapping
 from typing import Any
 
+from gateway.config.tool_format import ToolFormatConfig
 from gateway.core.parameters import Json
 
 _DEFINITIONS = ("$defs", "definitions")
 
 
 def arguments_schema(parameters: object) -> Json:
-    """For a named tool, the whole output is its arguments."""
+    """A tool's `parameters` as a schema of its arguments, which are always an object."""
     if not isinstance(parameters, dict) or not parameters:
         return {"type": "object", "properties": {}, "additionalProperties": False}
     return {"type": "object", **parameters}
 
 
-def calls_schema(tools: Mapping[str, object], parallel: bool) -> Json:
-    """For `required`, the output is a list of `{name, parameters}`."""
+def calls_schema(
+    tools: Mapping[str, object], config: ToolFormatConfig, *, as_list: bool, single: bool = False
+) -> Json:
+    """A call of any of the tools, as an object with the format's own keys, or a list of those."""
     definitions: Json = {}
     calls = [
         {
             "type": "object",
             "properties": {
-                "name": {"type": "string", "enum": [name]},
-                "parameters": _embed(arguments_schema(parameters), f"tool{index}", definitions),
+                config.name_key: {"type": "string", "enum": [name]},
+                config.arguments_key: _embed(
+                    arguments_schema(parameters), f"tool{index}", definitions
+                ),
             },
-            "required": ["name", "parameters"],
+            "required": [config.name_key, config.arguments_key],
             "additionalProperties": False,
         }
         for index, (name, parameters) in enumerate(tools.items())
     ]
-    schema: Json = {"type": "array", "minItems": 1, "items": {"anyOf": calls}}
-    if not parallel:
-        schema["maxItems"] = 1
+    schema: Json = calls[0] if len(calls) == 1 else {"anyOf": calls}
+    if as_list:
+        schema = {"type": "array", "minItems": 1, "items": schema}
+        if single:
+            schema["maxItems"] = 1
     if definitions:
         schema["$defs"] = definitions
     return schema

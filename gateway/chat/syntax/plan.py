@@ -1,7 +1,7 @@
 """What a request's tools mean for its prompt, its decoding and the reading of its answer."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gateway.chat.syntax.grammar import Grammar
 from gateway.chat.syntax.guided import arguments_schema, calls_schema
@@ -9,6 +9,7 @@ from gateway.chat.syntax.output import Tools
 from gateway.chat.syntax.parser import Parser
 from gateway.chat.syntax.prompting import History, describe_tools
 from gateway.chat.syntax.reasoning import REASONING_FORMATS, ReasoningFormat
+from gateway.chat.syntax.turn import Turn
 from gateway.config.tool_format import ToolFormatConfig
 from gateway.core.errors import InvalidRequest
 from gateway.core.events import Stage
@@ -29,6 +30,7 @@ class Plan:
     fields: Json  # What to render.
     _grammar: Grammar
     _tools: Tools = _NO_TOOLS
+    _call_format: ToolFormatConfig | None = None
     json_schema: Json | None = None  # What guided decoding must hold the output to.
 
     @property
@@ -48,6 +50,11 @@ class Plan:
         if self._grammar.is_plain:
             return None
         return Parser(self._grammar, self._tools, choice, prompt, self._prefill())
+
+    def turn(self, prompt: str) -> Turn:
+        """For an answer whose beginning the gateway writes, to meet the request's demands."""
+        tools = replace(self._tools, named=None)
+        return Turn(self._grammar, self._call_format, tools, prompt, self._prefill())
 
     def _is_constrained(self) -> bool:
         response_format = self.fields.get("response_format") or {}
@@ -126,7 +133,12 @@ class Syntax:
         if tools.named:
             schema = arguments_schema(tools.parameters[tools.named])
         elif choice == "required":
-            schema = calls_schema(tools.parameters, tools.parallel)
+            schema = calls_schema(
+                tools.parameters,
+                ToolFormatConfig(arguments_key="parameters"),
+                as_list=True,
+                single=not tools.parallel,
+            )
         elif self.tool_format is None:
             raise InvalidRequest(
                 "This model's chat template writes tool calls in a format that the gateway does "
@@ -138,7 +150,8 @@ class Syntax:
         if self._describes_tools:
             messages = describe_tools(rendered["messages"], fields["tools"], self._config)
             rendered = self._hiding_tools({**rendered, "messages": messages})
-        return Plan(rendered, self._with_tools, tools, schema)
+        call_format = self._config if self.tool_format else None
+        return Plan(rendered, self._with_tools, tools, call_format, schema)
 
     def _tools(self, fields: Json, choice: str | Json) -> Tools:
         if not self._offers_tools:

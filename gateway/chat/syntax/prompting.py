@@ -24,12 +24,37 @@ Then stop, and the result will be sent to you. If you need no tool, answer as us
 
 def write_calls(config: ToolFormatConfig, calls: Sequence[tuple[str, Json]]) -> str:
     """Calls, each a name with its arguments, as a model of this format writes them."""
-    written = [
+    return _fill(config.around_all[0], calls=_join_calls(config, calls))
+
+
+def write_calls_so_far(config: ToolFormatConfig, calls: Sequence[tuple[str, Json]]) -> str:
+    """The same without what closes them all, so that the model can add more."""
+    return config.around_all[0].partition("{calls}")[0] + _join_calls(config, calls)
+
+
+def begin_call(
+    config: ToolFormatConfig, earlier: Sequence[tuple[str, Json]], name: str | None
+) -> str:
+    """The `earlier` calls, and the next up to its arguments. Without `name`, only its marker."""
+    text = write_calls_so_far(config, earlier) + (_separator(config) if earlier else "")
+    text += config.around_each[0].partition("{call}")[0]
+    if name is None:
+        return text
+    if config.call == ["{object}"]:
+        return text + _write_call(config, name, {}, 0).removesuffix(" {}}")
+    head = config.call[0].partition("{arguments}")[0]
+    return text + _fill(head, name=name, id=str(len(earlier)))
+
+
+def _join_calls(config: ToolFormatConfig, calls: Sequence[tuple[str, Json]]) -> str:
+    return _separator(config).join(
         _fill(config.around_each[0], call=_write_call(config, name, arguments, index))
         for index, (name, arguments) in enumerate(calls)
-    ]
-    separator = ", " if "[{calls}]" in config.around_all[0] else "\n"
-    return _fill(config.around_all[0], calls=separator.join(written))
+    )
+
+
+def _separator(config: ToolFormatConfig) -> str:
+    return ", " if "[{calls}]" in config.around_all[0] else "\n"
 
 
 def _write_call(config: ToolFormatConfig, name: str, arguments: Json, index: int) -> str:
@@ -147,10 +172,11 @@ def _with_calls_as_messages(message: Json) -> list[Json]:
 def _split_off_calls(message: Json) -> tuple[Json, list[tuple[str, Json]]]:
     functions = (call["function"] for call in message["tool_calls"])
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
-    return rest, [(each["name"], _object(each.get("arguments"))) for each in functions]
+    return rest, [(each["name"], as_object(each.get("arguments"))) for each in functions]
 
 
-def _object(arguments: object) -> Json:
+def as_object(arguments: object) -> Json:
+    """A call's arguments, given as JSON text or as an object. Empty if they are neither."""
     if isinstance(arguments, str):
         try:
             arguments = json.loads(arguments)

@@ -1,0 +1,314 @@
+"""Plans an answer that has demands to meet, one request to the replica at a time.
+
+The only guide that every server takes is a JSON schema for the whole output. A turn is more than
+that: reasoning, markers, several calls. So the turn is generated in steps. Each step's prompt ends
+with the turn so far, and a guide covers only the part that is JSON. The model writes its own
+format, and the replica's prefix cache makes a further step cheap.
+"""
+
+from collections.abc import Generator
+from dataclasses import replace
+
+from gateway.chat.guiding.demands import Demands, UnmetDemand, fault
+from gateway.chat.guiding.step import Call, Outbox, Step, StepOutput
+from gateway.chat.syntax.grammar import Grammar
+from gateway.chat.syntax.guided import arguments_schema, calls_schema
+from gateway.chat.syntax.output import Tools
+from gateway.chat.syntax.parser import Parser
+from gateway.chat.syntax.turn import Turn
+from gateway.config.tool_format import ToolFormatConfig
+from gateway.core.events import CallStart, Event, Finish, Reasoning, Text
+from gateway.core.parameters import Json
+
+# Yields each step, and is sent what the step produced.
+Steps = Generator[Step, StepOutput, None]
+
+_PLAIN_FORMAT = ToolFormatConfig()
+_PLAIN_JSON = Grammar(None, _PLAIN_FORMAT)  # Reads a call that is JSON and nothing else.
+_ANY_OBJECT = {"type": "object"}
+
+
+class Steering:
+    """The last stage of a choice whose request has `Demands`.
+
+    It is fed the events of `step`, and lets through those that meet the demands. If the step ends
+    and the answer needs another, there is no `Finish`: `step` is replaced, and `is_between_steps`
+    holds until `begin_step`. It raises `UnmetDemand` if no further step can help.
+    """
+
+    def __init__(
+        self, demands: Demands, turn: Turn | None, choice: int, *, can_guide: bool, streams: bool
+    ) -> None:
+        """`turn` is None unless the gateway rendered the prompt. `streams`: the client does."""
+        self._demands = demands
+        self._turn = turn
+        self._can_guide = can_guide
+        self._streams = streams
+        self._outbox = Outbox(choice, demands.single_call)
+        # Where we can guide a forced call, it fits its schema even if the tool is not strict.
+        guides_calls = demands.must_call and can_guide and turn is not None
+        self._enforced = frozenset(demands.tools) if guides_calls else demands.strict
+        self._has_reasoned = False
+        self._finish = Finish(choice, "stop")
+        self._steps = self._plan()
+        self.step = next(self._steps)
+        self._output = StepOutput(self.step, self._outbox)
+        self.is_between_steps = False
+        self._is_over = False
+
+    def begin_step(self) -> None:
+        """Say that the events from now on are those of the new `step`."""
+        self.is_between_steps = False
+
+    def feed(self, events: list[Event]) -> list[Event]:
+        if self.is_between_steps or self._is_over or not events:
+            return []
+        if len(events) == 1 and self._output.passes(events[0]):
+            return events
+        is_last_batch = type(events[-1]) is Finish
+        for event in events:
+            self._has_reasoned |= type(event) is Reasoning
+            if self._output.take(event, may_end_early=not is_last_batch):
+                self._advance()
+                break
+        return self._outbox.drain()
+
+    def _advance(self) -> None:
+        try:
+            self.step = self._steps.send(self._output)
+        except StopIteration:
+            self._is_over = True
+            self._outbox.add(self._finish)
+        else:
+            self._output = StepOutput(self.step, self._outbox)
+            self.is_between_steps = True
+
+    # The plan.
+
+    def _plan(self) -> Steps:
+        demands, turn = self._demands, self._turn
+        is_guided_at_once = demands.must_call or (demands.guide and not demands.tools)
+        if turn and turn.reasoning_end and is_guided_at_once:
+            output = yield self._reasoning_step(turn)
+            turn.keep("".join(output.step.raw), self._has_reasoned, "")
+            # It may have gone on past its reasoning by itself, or have reached the limit in it.
+            went_on = self._allowed_calls(output) if demands.must_call else output.text
+            if output.finish and (went_on or (self._was_cut_short(output) and not output.text)):
+                return (yield from self._settle(output))
+        if turn and demands.must_call:
+            output = yield self._forcing_step(turn)
+        elif is_guided_at_once:
+            output = yield self._answer_step()
+        else:
+            output = yield self._free_step()
+            if turn:
+                content = output.text if output.step.sends_text else ""
+                turn.keep("".join(output.step.raw), self._has_reasoned, content)
+        yield from self._settle(output)
+
+    def _settle(self, output: StepOutput) -> Steps:
+        """Send what a step produced if it meets the demands, and otherwise ask for better."""
+        demands = self._demands
+        self._finish = output.finish or Finish(self._outbox.choice, "stop")
+        must_call = demands.must_call or output.step.guides_a_call
+        if calls := self._allowed_calls(output) if must_call else output.calls:
+            output.release(output.step.keeps_text)
+            yield from self._settle_calls(output, calls)
+        elif output.refused:
+            output.release(with_text=True)
+        elif must_call:
+            yield from self._settle_missing_call(output)
+        else:
+            yield from self._settle_answer(output)
+
+    def _settle_calls(self, output: StepOutput, calls: list[Call]) -> Steps:
+        outbox = self._outbox
+        for call in calls:
+            if call.number is None and outbox.is_full:
+                continue
+            reason = self._call_fault(call)
+            if reason and self._was_cut_short(output):
+                # The client may see how far a call got, but never a whole one that is wrong.
+                if call.number is None and fault(call.arguments, _ANY_OBJECT):
+                    outbox.add_call(call)
+                return
+            if reason and (call.number is not None or not self._may_guide_a_call_after(output)):
+                raise _unmet("The model's arguments do not fit the tool's schema", reason)
+            if reason:
+                again = yield self._arguments_step(call.name)
+                for each in again.calls:
+                    each.id = call.id
+                yield from self._settle(again)
+            elif call.number is None:
+                outbox.add_call(call)
+        if self._turn and self._may_call_more(output):
+            yield from self._more_calls(self._turn)
+
+    def _more_calls(self, turn: Turn) -> Steps:
+        """A guide ends the output after one call, so the model is asked whether it has another."""
+        outbox = self._outbox
+        markup = turn.after_calls([(call.name, call.arguments) for call in outbox.calls])
+        step = self._continuing(turn, markup, earlier_calls=len(outbox.calls))
+        output = yield step
+        marker = turn.call_format.around_each[0].partition("{call}")[0].strip()
+        if marker in "".join(step.raw) and self._allowed_calls(output):
+            yield from self._settle(output)
+
+    def _settle_missing_call(self, output: StepOutput) -> Steps:
+        can_try_again = self._may_guide_a_call_after(output)
+        # Where we began the call, text is that beginning, which the limit has cut off.
+        if self._was_cut_short(output) and (output.step.markup or not output.text):
+            return
+        if not can_try_again:
+            raise _unmet("The model did not write the tool call that was demanded")
+        name = self._only_tool()
+        yield from self._settle((yield self._arguments_step(name) if name else self._call_step()))
+
+    def _settle_answer(self, output: StepOutput) -> Steps:
+        demands = self._demands
+        reason = demands.answer_fault(output.text)
+        if demands.guide and output.step.fields is not None:  # It was written without the guide.
+            can_tell = demands.schema is not None or demands.choices is not None
+            if (reason or not can_tell) and (output.text or not self._was_cut_short(output)):
+                return (yield from self._settle((yield self._answer_step())))
+        elif reason and not self._was_cut_short(output):
+            raise _unmet(f"The model's answer does not fit '{demands.field}'", reason)
+        output.release(with_text=True)
+
+    def _was_cut_short(self, output: StepOutput) -> bool:
+        return self._demands.is_cut_short(output.finish)
+
+    def _allowed_calls(self, output: StepOutput) -> list[Call]:
+        return [call for call in output.calls if call.name in self._demands.tools]
+
+    def _call_fault(self, call: Call) -> str | None:
+        arguments = call.arguments or "{}"
+        if call.name in self._enforced:
+            return fault(arguments, arguments_schema(self._demands.tools[call.name]))
+        return fault(arguments, _ANY_OBJECT) if self._demands.must_call else None
+
+    def _may_guide_a_call_after(self, output: StepOutput) -> bool:
+        """A chat route starts its turn afresh, so it could only write the first call again."""
+        was_guided = output.step.guides_a_call
+        return self._can_guide and not was_guided and bool(self._turn or not self._outbox.calls)
+
+    def _may_call_more(self, output: StepOutput) -> bool:
+        if not output.step.is_one_of_many or self._was_cut_short(output) or self._outbox.is_full:
+            return False
+        # More than JSON shows that the guide did not apply, and the model ended the turn itself.
+        return fault("".join(output.step.raw), _ANY_OBJECT) is None
+
+    def _only_tool(self) -> str | None:
+        tools = self._demands.tools
+        return next(iter(tools)) if len(tools) == 1 else None
+
+    # The steps.
+
+    def _reasoning_step(self, turn: Turn) -> Step:
+        """Unguided, up to the end of the reasoning, or until it is clear that there is none."""
+
+        def ends_at(event: Text | CallStart) -> bool:
+            # A client that waits for the whole answer loses nothing if a good one is left to run.
+            is_promising = type(event) is CallStart or (
+                type(event) is Text and event.text.lstrip().startswith(("{", "["))
+            )
+            return self._streams or not is_promising
+
+        parser = turn.parser(self._outbox.choice, "")
+        return Step(fields={}, stop=turn.reasoning_end, parser=parser, ends_at=ends_at)
+
+    def _free_step(self) -> Step:
+        """The model decides between calls and text. A guide would leave it no way to call."""
+        demands, turn = self._demands, self._turn
+        return Step(
+            fields={} if demands.guide else None,
+            parser=turn.parser(self._outbox.choice, "") if turn else None,
+            sends_text=not demands.guide,
+            keeps_text=not demands.guide,
+            sends_calls=_AllBut(demands.strict),
+        )
+
+    def _answer_step(self) -> Step:
+        """The request as the client made it, with its own guide or `tool_choice`."""
+        demands, turn = self._demands, self._turn
+        prefix = turn.text + turn.begin_answer() if turn else ""
+        return Step(
+            prefix=prefix,
+            parser=turn.parser(self._outbox.choice, prefix) if turn else None,
+            sends_text=not demands.must_call,
+            keeps_text=True,
+            sends_calls=demands.tools.keys() - demands.strict,
+        )
+
+    def _forcing_step(self, turn: Turn) -> Step:
+        """Begins with the model's own marker, and guides what is JSON in its own format."""
+        demands = self._demands
+        if self._can_guide and demands.named and turn.has_json_arguments:
+            return replace(self._arguments_step(demands.named), sends_calls=demands.tools)
+        if self._can_guide and turn.has_json_calls:
+            as_list = turn.lists_calls or not turn.knows_calls
+            schema = calls_schema(
+                demands.tools, turn.call_format, as_list=as_list, single=demands.single_call
+            )
+            step = self._continuing(turn, turn.begin_json_calls())
+            return replace(
+                step, fields=_guide(schema), sends_calls=demands.tools, is_one_of_many=not as_list
+            )
+        step = self._continuing(turn, turn.begin_call(self._only_tool()))
+        return replace(step, sends_calls=demands.tools.keys() - self._enforced)
+
+    def _arguments_step(self, name: str) -> Step:
+        """The arguments of one call, under the tool's schema."""
+        earlier = [(call.name, call.arguments) for call in self._outbox.calls]
+        markup = self._turn.begin_call(name, earlier) if self._turn else ""
+        return self._json_step(markup, arguments_schema(self._demands.tools[name]), name)
+
+    def _call_step(self) -> Step:
+        """The last resort for a call of any tool: name and arguments as plain JSON."""
+        schema = calls_schema(self._demands.tools, _PLAIN_FORMAT, as_list=False)
+        return self._json_step(self._turn.begin_answer() if self._turn else "", schema, None)
+
+    def _json_step(self, markup: str, schema: Json, name: str | None) -> Step:
+        turn = self._turn
+        tools = replace(turn.tools if turn else Tools(self._demands.tools), named=name)
+        return Step(
+            prefix=turn.text + markup if turn else "",
+            # A chat route would use the guide of its own `tool_choice`, and not ours.
+            fields=_guide(schema) | ({} if turn else {"tool_choice": "none"}),
+            parser=Parser(_PLAIN_JSON, tools, self._outbox.choice),
+            ends_at=_is_text,
+        )
+
+    def _continuing(self, turn: Turn, markup: str, earlier_calls: int = 0) -> Step:
+        """An unguided step that goes on from `markup`. Text in place of a call ends it."""
+        return Step(
+            prefix=turn.text + markup,
+            fields={},
+            parser=turn.parser(self._outbox.choice, turn.text),
+            markup=markup,
+            earlier_calls=earlier_calls,
+            ends_at=_is_text,
+        )
+
+
+class _AllBut:
+    """Every name but some. The client is told even of a call of a tool that it lacks."""
+
+    def __init__(self, names: frozenset[str]) -> None:
+        self._names = names
+
+    def __contains__(self, name: object) -> bool:
+        return name not in self._names
+
+
+def _is_text(event: Text | CallStart) -> bool:
+    return type(event) is Text
+
+
+def _guide(schema: Json) -> Json:
+    named = {"name": "tool_call", "schema": schema}
+    return {"response_format": {"type": "json_schema", "json_schema": named}}
+
+
+def _unmet(what: str, reason: str = "") -> UnmetDemand:
+    return UnmetDemand(what if reason else f"{what}.", quoting=reason)
