@@ -1,8 +1,8 @@
 """Embeddings, classes and scores, as servers give them."""
 
 from gateway.backends.pooling.kserve import KServeBackend
+from gateway.backends.pooling.numbers import EncoderFiles
 from gateway.backends.pooling.relay import RelayBackend
-from gateway.backends.pooling.tensors import EncoderFiles
 from gateway.config.models import ModelConfig
 from gateway.core.capabilities import Capabilities
 from gateway.core.pooling import PoolingBackend, PoolingRequest
