@@ -1,7 +1,11 @@
 """Builds the body that a chat client would have sent, so that equal conversations are equal."""
 
+import contextlib
 import json
 
+from pydantic_core import from_json
+
+from gateway.core import attachments
 from gateway.core.errors import InvalidRequest
 from gateway.core.parameters import DELIVERY, HINTS, ChatFields, Json, Sampling, is_neutral
 from gateway.core.requests import TextRequest
@@ -19,22 +23,28 @@ _PASSED = (frozenset(Sampling.__annotations__) - _CHAT_ONLY) | {
     "priority",
     "reasoning_effort",
 }
+_BOOKKEEPING = frozenset(
+    {"type", "id", "call_id", "tool_use_id", "status", "caller", "cache_control", "fingerprint"}
+)
 
 
 def unsupported(path: str, why: str) -> InvalidRequest:
+    """The refusal of one field of the client's request."""
     return InvalidRequest(f"'{path}' is not supported: {why}.", param=path)
 
 
-def dump_arguments(arguments: Json) -> str:
+def dump_arguments(arguments: object) -> str:
     """With the spaces that models write, so that a past call reads as it was generated."""
     return json.dumps(arguments, ensure_ascii=False)
 
 
 def text_part(text: str) -> Json:
+    """A chat message's part that is text."""
     return {"type": "text", "text": text}
 
 
 def image_part(url: str, detail: str | None = None) -> Json:
+    """A chat message's part that is an image. The default `detail` is left out."""
     image = {"url": url} if detail in (None, "auto") else {"url": url, "detail": detail}
     return {"type": "image_url", "image_url": image}
 
@@ -42,6 +52,7 @@ def image_part(url: str, detail: str | None = None) -> Json:
 def function_tool(
     name: str, description: str | None, parameters: Json | None, strict: bool | None = None
 ) -> Json:
+    """A tool's definition, without the members that the client left out."""
     function: Json = {"name": name}
     if description is not None:
         function["description"] = description
@@ -52,7 +63,44 @@ def function_tool(
     return {"type": "function", "function": function}
 
 
+def custom_tool(name: str, description: str | None, grammar: Json | None) -> Json:
+    """A tool that takes free text, as a function with one string. The grammar is only described."""
+    about = "The tool's whole input, as plain text."
+    if grammar:
+        about += f" It must follow this {grammar['syntax']} grammar:\n{grammar['definition']}"
+    properties = {"input": {"type": "string", "description": about}}
+    return function_tool(
+        name, description, {"type": "object", "properties": properties, "required": ["input"]}
+    )
+
+
+def custom_input(arguments: str, cut: bool) -> str:
+    """A custom tool's input: the one string in the arguments, else whatever the model wrote."""
+    with contextlib.suppress(ValueError):
+        value = from_json(arguments, allow_partial="trailing-strings" if cut else False)
+        if isinstance(value, dict) and len(value) == 1:
+            [value] = value.values()
+        if isinstance(value, str):
+            return value
+    return arguments
+
+
+def allowed_tools(tools: list[Json], names: set[str]) -> list[Json]:
+    """The tools that an `allowed_tools` choice names. The model is shown no others."""
+    if unknown := names - {tool["function"]["name"] for tool in tools}:
+        raise InvalidRequest(
+            f"'tool_choice' allows '{min(unknown)}', which is not in 'tools'.", param="tool_choice"
+        )
+    return [tool for tool in tools if tool["function"]["name"] in names]
+
+
+def tool_call(call_id: str | None, name: str, arguments: str) -> Json:
+    """One member of a message's `tool_calls`."""
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
 def named_choice(name: str) -> Json:
+    """The `tool_choice` that demands one tool."""
     return {"type": "function", "function": {"name": name}}
 
 
@@ -66,9 +114,19 @@ class ChatBody:
         self._text: list[str] = []
         self._reasoning: list[str] = []
         self._calls: list[Json] = []
+        self._notes: list[tuple[Json, InvalidRequest]] = []
+        self._refusal: InvalidRequest | None = None  # For an attachment of the latest message.
 
     def drop(self, name: str) -> None:
+        """Name something in `x-gateway-dropped`."""
         self._dropped[name] = None
+
+    def note(self, kind: str, path: str, why: str) -> Json:
+        """The text part that stands in for an attachment. `why` is for a refusal."""
+        self.drop(f"{path.partition('[')[0]}.{kind}")
+        part = attachments.note(kind)
+        self._notes.append((part, unsupported(path, why)))
+        return part
 
     def drop_others(self, parent: str, value: Json, known: tuple[str, ...]) -> None:
         for name, member in value.items():
@@ -122,6 +180,9 @@ class ChatBody:
     def add_message(self, role: str, parts: list[Json]) -> None:
         self.end_turn()
         self.messages.append({"role": role, "content": _content(parts)})
+        own = {id(part) for part in parts} if self._notes else ()
+        self._refusal = next((error for part, error in self._notes if id(part) in own), None)
+        self._notes.clear()
 
     def add_instructions(self, parts: list[Json]) -> None:
         """Join a system message that comes just before: many templates take only one."""
@@ -146,8 +207,7 @@ class ChatBody:
             self._reasoning.append(text)
 
     def add_call(self, call_id: str, name: str, arguments: str) -> None:
-        function = {"name": name, "arguments": arguments}
-        self._calls.append({"id": call_id, "type": "function", "function": function})
+        self._calls.append(tool_call(call_id, name, arguments))
 
     def split_turn(self) -> None:
         """Begin another assistant message, unless that would part calls from their results."""
@@ -171,8 +231,27 @@ class ChatBody:
         self.end_turn()
         if not self.messages:
             raise InvalidRequest(f"'{source}' must hold at least one message.", param=source)
+        if self._refusal and attachments.plain_question(self.fields):
+            raise self._refusal
         stream = bool(body.get("stream"))
         return TextRequest(body["model"], "chat", self.fields, stream, api, tuple(self._dropped))
+
+
+def details(value: Json) -> Json:
+    """What an item or block of an unknown kind has to say to the model, without its bookkeeping."""
+    return {
+        name: _readable(member)
+        for name, member in value.items()
+        if name not in _BOOKKEEPING and not name.startswith("encrypted_") and member is not None
+    }
+
+
+def _readable(value: object) -> object:
+    if isinstance(value, list):
+        return [_readable(member) for member in value]
+    if isinstance(value, dict):
+        return {k: _readable(v) for k, v in value.items() if not k.startswith("encrypted_")}
+    return value
 
 
 def _content(parts: list[Json]) -> str | list[Json]:

@@ -15,12 +15,20 @@ _DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 _LONG_NUMBER = b"0" * 19
 _STRING = rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
 _STRING_OR_LONG_INTEGER = re.compile(_STRING + rb"|(?<![\d.eE+-])(-?\d{19,}+)(?![.eE])")
+# All up to the next half of a surrogate pair that stands alone, and then that half.
+_UP_TO_HALF_A_CHARACTER = re.compile(
+    rb"((?:[^\\]++|\\ud[89ab]..\\ud[c-f]|\\(?!ud[89a-f]).)*+)(\\ud[89a-f][0-9a-f]{2})?",
+    re.IGNORECASE | re.DOTALL,
+)
+_MAX_HALF_CHARACTERS = 1000
 
 
 def parse_object(body: bytes, limits: Limits) -> Json:
     try:
         parsed = parse_value(body.removeprefix(codecs.BOM_UTF8), limits)
     except orjson.JSONDecodeError as error:
+        if "surrogate" in error.msg and (history := _mended_history(body, limits)):
+            return history
         raise InvalidRequest(f"The request's body is not valid JSON: {_cause(error)}.") from None
     if type(parsed) is not dict:
         raise InvalidRequest("The request's body must be a JSON object.")
@@ -45,6 +53,25 @@ def parse_value(text: bytes, limits: Limits) -> Any:
     if _LONG_NUMBER in text.translate(_DIGITS_AS_ZEROS):
         _refuse_rounded_integers(text)
     return parsed
+
+
+def _mended_history(body: bytes, limits: Limits) -> Json | None:
+    """A conversation with U+FFFD for each half of a character; None for any other body.
+
+    Agents cut long results in the middle of an emoji, and then send them with every turn.
+    """
+    mended = _UP_TO_HALF_A_CHARACTER.sub(
+        lambda found: found[1] + (rb"\ufffd" if found[2] else b""), body, _MAX_HALF_CHARACTERS
+    )
+    try:
+        parsed = parse_value(mended.removeprefix(codecs.BOM_UTF8), limits)
+    except orjson.JSONDecodeError:
+        return None
+    if type(parsed) is not dict:
+        return None
+    turns = parsed.get("messages") or parsed.get("input")
+    is_history = isinstance(turns, list) and len(turns) > 1 and isinstance(turns[0], dict)
+    return parsed if is_history or parsed.get("tools") or "previous_response_id" in parsed else None
 
 
 def _has_containers(text: bytes, count: int) -> bool:

@@ -150,26 +150,3 @@ def test_completions_get_parallel_lists_of_logprobs_and_no_fields_of_chat():
         "top_logprobs": [{}, {}],
         "text_offset": [0, 2],
     }
-
-
-CUSTOM = {"type": "custom", "custom": {"name": "patch"}}
-ALLOWED = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": []}}
-
-
-@pytest.mark.parametrize(
-    ("fields", "param", "kind"),
-    [
-        ({"tools": [CUSTOM]}, "tools[0]", "custom"),
-        ({"tool_choice": CUSTOM}, "tool_choice", "custom"),
-        ({"tool_choice": ALLOWED}, "tool_choice", "allowed_tools"),
-        (
-            {"messages": [{"role": "assistant", "tool_calls": [CUSTOM]}]},
-            "messages[0].tool_calls[0]",
-            "custom",
-        ),
-    ],
-)
-def test_openais_other_kinds_of_tool_are_refused_as_what_they_are(fields, param, kind):
-    with pytest.raises(InvalidRequest, match=f"'{kind}'.* not supported") as refusal:
-        chat.FRONT.decode({"model": "m", "messages": [{"role": "user"}], **fields})
-    assert refusal.value.param == param

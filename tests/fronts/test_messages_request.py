@@ -12,6 +12,7 @@ HI = {"role": "user", "content": "hi"}
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}}
 READ = {"name": "read", "description": "Reads.", "input_schema": SCHEMA}
 PNG = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
+PDF = {"type": "document", "source": PNG["source"] | {"media_type": "application/pdf"}}
 PNG_PART = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 
 
@@ -202,12 +203,11 @@ def test_what_has_no_counterpart_is_named():
         ({"messages": [user({"text": "hi"})]}, "messages[0].content[0].type"),
         ({"messages": [user({"type": "tool_result"})]}, "messages[0].content[0].tool_use_id"),
         ({"messages": [user({"type": "video"})]}, "messages[0].content[0]"),
-        ({"messages": [{"role": "assistant", "content": [PNG]}]}, "messages[0].content[0]"),
         (
             {"messages": [user({"type": "image", "source": {"type": "file", "file_id": "f"}})]},
             "messages[0].content[0].source",
         ),
-        ({"messages": [user({**PNG, "type": "document"})]}, "messages[0].content[0].source"),
+        ({"messages": [user(PDF)]}, "messages[0].content[0].source"),
         ({"tools": [{"name": "read"}]}, "tools[0].input_schema"),
         ({"tool_choice": {"type": "any"}}, "tool_choice"),
         ({"tools": [READ], "tool_choice": {"type": "tool"}}, "tool_choice.name"),
@@ -219,6 +219,38 @@ def test_a_refusal_names_the_clients_own_field(body, param):
         decode(**body)
     assert refusal.value.param == param
     assert f"'{param}'" in refusal.value.message
+
+
+@pytest.mark.parametrize("block", [PDF, {"type": "container_upload", "file_id": "f"}])
+def test_an_attachment_in_the_history_gets_a_note(block):
+    for messages in (
+        [user({"type": "tool_result", "tool_use_id": "t", "content": [block]})],
+        [user(block), HI],
+    ):
+        request = decode(messages=messages)
+        assert request.messages[0]["content"].endswith("left out: this model cannot read it.]")
+        assert request.dropped == (f"messages.{block['type']}",)
+
+
+def test_the_calls_and_results_of_anthropics_own_tools_are_shown():
+    found = [{"type": "web_search_result", "title": "Herons", "encrypted_content": "x"}]
+    blocks = [
+        {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {"query": "heron"}},
+        {"type": "web_search_tool_result", "tool_use_id": "s", "content": found},
+        {"type": "fallback"},
+        text("Birds."),
+    ]
+    request = decode(messages=[HI, {"role": "assistant", "content": blocks}, HI])
+    _, call, result, answer, _ = request.messages
+    assert call["tool_calls"][0]["function"]["arguments"] == '{"query": "heron"}'
+    assert result["content"] == '{"content": [{"type": "web_search_result", "title": "Herons"}]}'
+    assert (answer["content"], request.dropped) == ("Birds.", ("fallback",))
+
+
+def test_a_compaction_block_replaces_what_came_before():
+    blocks = [{"type": "compaction", "content": "Summary."}, text("Yes.")]
+    request = decode(system="S", messages=[HI, {"role": "assistant", "content": blocks}, HI])
+    assert [message["content"] for message in request.messages] == ["S", "Summary.", "Yes.", "hi"]
 
 
 def test_only_counting_does_without_max_tokens():

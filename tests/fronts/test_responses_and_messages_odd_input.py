@@ -140,8 +140,40 @@ def changed(text, path, value):
     return body
 
 
+CHANGE = {"add": [{"definition": FUNCTION}], "remove": [{"type": "namespace", "name": "n"}]}
+OTHER_ITEMS = [
+    {
+        "type": "agent_message",
+        "author": "a",
+        "content": [{"type": "input_file", "file_data": "aGk="}],
+    },
+    {"type": "configuration_update", "tools": CHANGE, "text": {"format": {"type": "text"}}},
+    {"type": "mcp_call", "id": "i", "output": "o"},
+    {"type": "shell_call_output", "call_id": "c", "output": [{"type": "input_file"}]},
+    {"type": "new", "role": "assistant", "content": [{"image_url": "u"}]},
+]
+OTHER_BLOCKS = [
+    {"type": "server_tool_use", "id": "i", "name": "n", "input": {}},
+    {"type": "web_search_tool_result", "tool_use_id": "i", "content": []},
+    {"type": "compaction", "content": "c"},
+]
+
+
 @pytest.mark.parametrize(
-    ("front", "body"), [(responses.FRONT, RESPONSES), (messages.FRONT, MESSAGES)]
+    ("front", "body"),
+    [
+        (responses.FRONT, RESPONSES),
+        (responses.FRONT, {"model": "m", "input": OTHER_ITEMS}),
+        (messages.FRONT, MESSAGES),
+        (
+            messages.FRONT,
+            {
+                "model": "m",
+                "max_tokens": 1,
+                "messages": [{"role": "assistant", "content": OTHER_BLOCKS}],
+            },
+        ),
+    ],
 )
 def test_one_odd_field(front, body):
     text = json.dumps(body)

@@ -1,3 +1,4 @@
+import base64
 import json
 
 import pytest
@@ -110,6 +111,85 @@ def test_a_clients_tool_search_loads_the_tools_that_it_found():
     assert request.messages[2]["content"] == "Tools now available: fs__read."
 
 
+def texts(request):
+    contents = (message["content"] for message in request.messages)
+    return [c if isinstance(c, str | None) else " ".join(p["text"] for p in c) for c in contents]
+
+
+def test_an_agents_message_is_read_unless_openai_encrypted_it():
+    def sent(payload):
+        parts = [{"type": "encrypted_content", "encrypted_content": payload}]
+        item = {"type": "agent_message", "author": "/root", "recipient": "/a", "content": parts}
+        request = decode(input=[item], tools=[READ])
+        return texts(request), request.dropped
+
+    assert sent("Count.") == (["Message from the agent /root: Count."], ())
+    [said], dropped = sent("gAAAAABo1234")
+    assert ("gAAAAA" in said, dropped) == (False, ("input.encrypted_content",))
+
+
+def test_items_of_other_kinds_are_shown_as_the_calls_results_or_text_that_they_hold():
+    shot = {"type": "computer_screenshot", "image_url": PNG}
+    request = decode(
+        input=[
+            {"type": "compaction", "encrypted_content": "x"},
+            {"type": "current_time_reminder", "id": "t", "current_time": "noon"},
+            {"type": "tomorrows_item", "content": [{"type": "new_text", "text": "Hello."}]},
+            {"type": "local_shell_call", "id": "i", "call_id": "a", "action": {"command": ["ls"]}},
+            {"type": "mcp_call", "id": "m", "name": "wiki", "output": "Herons."},
+            {"type": "local_shell_call_output", "id": "a", "output": "a.txt"},
+            {"type": "function_call_output", "output": "Late."},
+            {"type": "empty_marker", "id": "e"},
+        ]
+    )
+    assert texts(request) == [
+        "[Compaction left out: this model cannot read it.]",
+        '[current_time_reminder] {"current_time": "noon"}',
+        "[tomorrows_item] Hello.",
+        None,
+        '{"output": "Herons."}',
+        "a.txt",
+        "Tool result: Late.",
+    ]
+    assert request.messages[3]["tool_calls"] == [
+        chat_call("a", "local_shell", '{"action": {"command": ["ls"]}}'),
+        chat_call("m", "mcp", '{"name": "wiki"}'),
+    ]
+    assert request.dropped == ("input.compaction", "input.empty_marker")
+    seen = decode(input=[{"type": "computer_call_output", "call_id": "c", "output": shot}])
+    assert seen.messages[0]["content"] == [{"type": "image_url", "image_url": {"url": PNG}}]
+
+
+def test_a_configuration_update_overrides_the_request():
+    change = {"remove": [FILES], "add": [{"definition": READ}]}
+    update = {"type": "configuration_update", "reasoning": {"effort": "low"}, "tools": change}
+    request = decode(input=[HI, update], reasoning={"effort": "high"}, tools=[FILES])
+    assert request.fields["reasoning_effort"] == "low"
+    assert [tool["function"]["name"] for tool in request.tools] == ["read"]
+
+
+def file(content, header="data:text/plain;base64,"):
+    data = header + base64.b64encode(content).decode()
+    return {"type": "input_file", "filename": "a.txt", "file_data": data}
+
+
+@pytest.mark.parametrize("header", ["", "data:text/csv;base64,"])
+def test_a_text_file_is_read(header):
+    request = decode(input=[user(file("é,1".encode(), header))])
+    assert (texts(request), request.dropped) == (["File: a.txt\né,1"], ())
+
+
+@pytest.mark.parametrize("content", [b"%PDF-1.4", b"\xff\xfe", b"a\0b"])
+def test_any_other_file_gets_a_note_unless_it_is_a_plain_question(content):
+    asking = user(file(content))
+    for body in ({"input": [asking, HI]}, {"input": [asking], "tools": [READ]}):
+        request = decode(**body)
+        assert texts(request)[0] == "[File left out: this model cannot read it.]"
+        assert request.dropped == ("input.input_file",)
+    with pytest.raises(InvalidRequest, match="only UTF-8 text"):
+        decode(input=[asking])
+
+
 def test_assistant_messages_in_a_row_stay_apart():
     messages = [HI, {"role": "assistant", "content": "a"}, {"role": "assistant", "content": "b"}]
     assert decode(input=messages).messages == messages
@@ -203,9 +283,9 @@ def test_what_has_no_counterpart_is_named():
         ({"input": ["hi"]}, "input[0]"),
         ({"input": [HI, {"type": "item_reference", "id": "msg_1"}]}, "input[1]"),
         ({"input": [{"id": "msg_1"}]}, "input[0]"),
-        ({"input": [{"type": "compaction", "encrypted_content": "x"}]}, "input[0]"),
+        ({"input": [HI, {"type": "compaction_trigger"}]}, "input[1]"),
         ({"input": [{"content": "hi"}]}, "input[0].role"),
-        ({"input": [{"type": "function_call_output", "output": ""}]}, "input[0].call_id"),
+        ({"input": [{"type": "function_call_output", "call_id": "a"}]}, "input[0].output"),
         ({"input": [user({"type": "input_text", "text": 1})]}, "input[0].content[0].text"),
         ({"input": [user({"type": "input_image", "file_id": "f"})]}, "input[0].content[0]"),
         ({"input": [user({"type": "input_file", "file_id": "f"})]}, "input[0].content[0]"),

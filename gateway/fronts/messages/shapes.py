@@ -66,6 +66,10 @@ class _Thinking(TypedDict):
     thinking: str
 
 
+class _Compaction(TypedDict, total=False):
+    content: str | None
+
+
 class _ToolUse(TypedDict):
     id: Name
     name: Name
@@ -104,6 +108,7 @@ _Block = Annotated[
     ByType(
         **_PARTS,
         thinking=_Thinking,
+        compaction=_Compaction,
         tool_use=_ToolUse,
         tool_result=_ToolResult,
         tool_addition=_ToolChange,

@@ -10,7 +10,8 @@ from gateway.core.parameters import Json
 from gateway.core.sse import encode_event
 from gateway.fronts import openai
 from gateway.fronts.blocks import Block, BlockEncoder, is_object, usage_detail
-from gateway.fronts.responses.tools import SEARCH, Toolbox, custom_input
+from gateway.fronts.chat_body import custom_input
+from gateway.fronts.responses.tools import SEARCH, Toolbox
 
 _INCOMPLETE_REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}
 _CALL_TYPES = {

@@ -46,9 +46,23 @@ _Tool = Annotated[
 ]
 
 
+_Reference = Annotated[Typed, ByType(function=_Named, custom=_Named, namespace=_Named)]
+
+
+class _ToolEntry(TypedDict, total=False):
+    definition: _Tool
+    reference: _Reference
+
+
+class _ToolUpdate(TypedDict, total=False):
+    add: list[_ToolEntry]
+    replace: list[_ToolEntry]
+    remove: list[_Reference]
+
+
 class _AllowedTools(TypedDict):
     mode: NotRequired[Literal["auto", "required"]]
-    tools: list[Annotated[Typed, ByType(function=_Named, custom=_Named)]]
+    tools: list[_Reference]
 
 
 _ToolChoice = Annotated[Typed, ByType(function=_Named, custom=_Named, allowed_tools=_AllowedTools)]
@@ -94,7 +108,7 @@ class _CustomCall(_Named):
 
 
 class _Output(TypedDict):
-    call_id: Name
+    call_id: NotRequired[str | None]
     output: str | list[_Part]
 
 
@@ -103,12 +117,37 @@ class _AdditionalTools(TypedDict):
 
 
 class _SearchCall(TypedDict):
-    call_id: Name
+    call_id: NotRequired[str | None]
     arguments: Json
 
 
 class _SearchOutput(_AdditionalTools):
-    call_id: Name
+    call_id: NotRequired[str | None]
+
+
+class _AgentMessage(TypedDict, total=False):
+    author: str | None
+    content: str | list[_Part] | None
+
+
+class _Format(TypedDict):
+    type: Literal["text", "json_object", "json_schema"]
+    name: NotRequired[str]
+    schema: NotRequired[Json]
+
+
+class _TextConfig(TypedDict, total=False):
+    format: _Format | None
+
+
+class _ReasoningConfig(TypedDict, total=False):
+    effort: str | None
+
+
+class _Update(TypedDict, total=False):
+    reasoning: _ReasoningConfig | None
+    text: _TextConfig | None
+    tools: _ToolUpdate | None
 
 
 _Item = Annotated[
@@ -124,22 +163,10 @@ _Item = Annotated[
         tool_search_call=_SearchCall,
         tool_search_output=_SearchOutput,
         additional_tools=_AdditionalTools,
+        agent_message=_AgentMessage,
+        configuration_update=_Update,
     ),
 ]
-
-
-class _Format(TypedDict):
-    type: Literal["text", "json_object", "json_schema"]
-    name: NotRequired[str]
-    schema: NotRequired[Json]
-
-
-class _TextConfig(TypedDict, total=False):
-    format: _Format | None
-
-
-class _ReasoningConfig(TypedDict, total=False):
-    effort: str | None
 
 
 class _Create(TypedDict, total=False):

@@ -1,13 +1,17 @@
 """Every kind of tool as one of the plain functions that models know, and the way back."""
 
-import contextlib
 from typing import NamedTuple
-
-from pydantic_core import from_json
 
 from gateway.core.errors import InvalidRequest
 from gateway.core.parameters import Json
-from gateway.fronts.chat_body import ChatBody, function_tool, named_choice, unsupported
+from gateway.fronts.chat_body import (
+    ChatBody,
+    allowed_tools,
+    custom_tool,
+    function_tool,
+    named_choice,
+    unsupported,
+)
 
 SEARCH = "tool_search"
 _CALLABLE = ("function", "custom")
@@ -28,29 +32,22 @@ def flat_name(tool: Json) -> str:
     return f"{tool['namespace'].rstrip('_')}__{name}" if tool.get("namespace") else name
 
 
-def custom_input(arguments: str, cut: bool) -> str:
-    """The one string in the arguments; else whatever the model wrote."""
-    with contextlib.suppress(ValueError):
-        value = from_json(arguments, allow_partial="trailing-strings" if cut else False)
-        if isinstance(value, dict) and len(value) == 1:
-            [value] = value.values()
-        if isinstance(value, str):
-            return value
-    return arguments
-
-
 class Toolbox:
+    """The tools of one request, which its input may add to."""
+
     def __init__(self, chat: ChatBody) -> None:
         self.offered: list[Json] = []  # The client's own definitions, without those dropped.
         self._chat = chat
         self._functions: dict[str, Json] = {}
         self._origins: dict[str, Origin] = {}
+        self._hidden: set[str] = set()
 
     def origin(self, name: str) -> Origin:
+        """The tool that the model knows by this name."""
         return self._origins.get(name) or Origin("function", name)
 
     def add(self, tools: list[Json]) -> list[str]:
-        """Returns the names that the model will see."""
+        """Define tools, and return the names that the model will see."""
         names = []
         for tool in tools:
             if tool["type"] == "namespace":
@@ -62,26 +59,37 @@ class Toolbox:
             names += added
         return names
 
+    def update(self, change: Json) -> None:
+        """Apply the `tools` of a `configuration_update` item."""
+        if "replace" in change:
+            self._hidden.update(self._functions)
+        for reference in change.get("remove", ()):
+            self._hidden.update(self._referred_to(reference))
+        for entry in (*change.get("replace", ()), *change.get("add", ())):
+            if "definition" in entry:
+                self._hidden.difference_update(self.add([entry["definition"]]))
+            elif "reference" in entry:
+                self._hidden.difference_update(self._referred_to(entry["reference"]))
+
     def choose(self, choice: str | Json | None, parallel: bool | None) -> None:
-        functions = list(self._functions.values())
+        """Give the chat its tools, once all of the input has been read."""
+        functions = [tool for name, tool in self._functions.items() if name not in self._hidden]
         if isinstance(choice, dict):
             if choice["type"] in _CALLABLE:
                 choice = named_choice(flat_name(choice))
             elif choice["type"] == "allowed_tools":
-                functions = self._allowed(choice["tools"])
+                callable_tools = (tool for tool in choice["tools"] if tool["type"] in _CALLABLE)
+                functions = allowed_tools(functions, set(map(flat_name, callable_tools)))
                 choice = choice.get("mode")
             else:
                 raise unsupported("tool_choice", f"the gateway has no '{choice['type']}' tool")
         self._chat.set_tools(functions, choice, parallel)
 
-    def _allowed(self, tools: list[Json]) -> list[Json]:
-        names = {flat_name(tool) for tool in tools if tool["type"] in _CALLABLE}
-        if unknown := names - self._functions.keys():
-            raise InvalidRequest(
-                f"'tool_choice' allows '{min(unknown)}', which is not in 'tools'.",
-                param="tool_choice",
-            )
-        return [function for name, function in self._functions.items() if name in names]
+    def _referred_to(self, reference: Json) -> list[str]:
+        if reference["type"] in _CALLABLE:
+            return [flat_name(reference)]
+        namespace = reference.get("name") if reference["type"] == "namespace" else ""
+        return [name for name, origin in self._origins.items() if origin.namespace == namespace]
 
     def _add_namespace(self, namespace: Json) -> list[str]:
         names: list[str] = []
@@ -110,19 +118,10 @@ class Toolbox:
         if about:
             description = f"{description or ''}\n\nAbout the {namespace} tools: {about}".lstrip()
         if origin.type == "custom":
-            function = function_tool(name, description, _custom_parameters(tool.get("format")))
+            form = tool.get("format")
+            grammar = form if form and form["type"] == "grammar" else None
+            function = custom_tool(name, description, grammar)
         else:
             function = function_tool(name, description, tool.get("parameters"), tool.get("strict"))
         self._functions[name] = function
         return [name]
-
-
-def _custom_parameters(form: Json | None) -> Json:
-    description = "The tool's whole input, as plain text."
-    if form and form["type"] == "grammar":
-        description += f" It must follow this {form['syntax']} grammar:\n{form['definition']}"
-    return {
-        "type": "object",
-        "properties": {"input": {"type": "string", "description": description}},
-        "required": ["input"],
-    }
