@@ -5,10 +5,13 @@ from typing import Literal
 
 import orjson
 
+from gateway.backends.answer_checks import RepeatedStart
 from gateway.backends.documents import string
 from gateway.backends.openai import OpenAIBackend, OpenAIDecoder
+from gateway.backends.screening import is_guided, json_schema
 from gateway.core.backend import BackendRequest, EncodedRequest
 from gateway.core.capabilities import Capabilities
+from gateway.core.errors import BrokenAnswer
 from gateway.core.events import Arguments, CallStart, Event, Reasoning, Text
 from gateway.core.parameters import Json
 
@@ -16,25 +19,68 @@ _MESSAGE = frozenset({"role", "content", "reasoning", "reasoning_content", "tool
 
 
 class ChatBackend(OpenAIBackend):
+    """A replica's chat route, which applies the chat template itself."""
+
     api = "chat"
     kind: Literal["chat", "completion"] = "chat"
 
     def __init__(self, capabilities: Capabilities) -> None:
-        super().__init__(capabilities)
+        ignores = capabilities.traits.chat_ignores
+        if capabilities.thinks is False:
+            ignores |= {"reasoning_effort"}
+        super().__init__(capabilities, ignores)
         self.handles = self.handles & {"n", "truncate_prompt_tokens"}
 
     def encode(self, job: BackendRequest) -> EncodedRequest:
-        return EncodedRequest(
-            self.post("/v1/chat/completions", self.body(job)), job.stream, _Decoder(job)
-        )
+        body, engine, decoder = self.body(job), self.engine, _Decoder(job, self)
+        if self.capabilities.thinks and _thinking_is_off(job.fields):
+            body["reasoning_effort"] = "none"
+        if engine.needs_tool_type and any("type" not in tool for tool in body.get("tools") or ()):
+            body["tools"] = [{"type": "function", **tool} for tool in body["tools"]]
+        if engine.schema_as_value and "value" not in (body.get("response_format") or ()):
+            _schema_as_value(body)
+        last = (body.get("messages") or [{}])[-1] if engine.repeats_prefill else {}
+        if last.get("role") == "assistant":
+            if not body.get("echo"):
+                decoder.expect_repeated(last)
+            # Without this, only a whole answer repeats it. Now there is no need to guess.
+            body["echo"] = True
+        return EncodedRequest(self.post("/chat/completions", body), job.stream, decoder)
+
+
+def _thinking_is_off(fields: Json) -> bool:
+    switches = fields.get("chat_template_kwargs") or {}
+    return switches.get("enable_thinking", switches.get("thinking")) is False
+
+
+def _schema_as_value(body: Json) -> None:
+    if is_guided(body):
+        schema = json_schema(body["response_format"], "response_format")
+        body["response_format"] = {"type": "json", "value": schema or {"type": "object"}}
+    else:
+        body.pop("response_format", None)
 
 
 class _Decoder(OpenAIDecoder):
     api = "chat"
 
-    def __init__(self, job: BackendRequest) -> None:
-        super().__init__(job)
+    def __init__(self, job: BackendRequest, backend: ChatBackend) -> None:
+        super().__init__(job, backend)
         self._calls: dict[int, _Calls] = {}
+
+    def expect_repeated(self, message: Json) -> None:
+        """The answer will begin with this message, which the client already has."""
+        content = message.get("content") or ""
+        if not isinstance(content, str):
+            content = "".join(part.get("text") or "" for part in content)
+        if content:
+            self._checks.append(RepeatedStart(Text, content))
+        if reasoning := message.get("reasoning_content"):
+            self._checks.append(RepeatedStart(Reasoning, reasoning))
+
+    def read_end(self, index: int, events: list[Event]) -> None:
+        if calls := self._calls.get(index):
+            calls.close(events)
 
     def read_content(self, index: int, choice: Json, events: list[Event]) -> None:
         message = choice.get("delta")
@@ -74,7 +120,10 @@ class _Calls:
             arguments = "" if arguments is None else orjson.dumps(arguments).decode()
         arguments = early_arguments + arguments
         known = self._open.get(index)
+        if call_id and not (name or known):
+            known = next((call for call in self._open.values() if call[1] == call_id), None)
         if name and (not known or (call_id != known[1] and (call_id or index is None))):
+            self._adopt_strays(events)
             known = self._count, string(call_id or f"call_{random.getrandbits(96):024x}")
             self._open[index] = known
             self._count += 1
@@ -83,3 +132,16 @@ class _Calls:
             self._nameless[index] = call_id, arguments
         elif arguments:
             events.append(Arguments(self._choice, known[0], arguments))
+
+    def close(self, events: list[Event]) -> None:
+        """The choice has ended, so no name will come for what still lacks one."""
+        self._adopt_strays(events)
+        if any(arguments for _, arguments in self._nameless.values()):
+            raise BrokenAnswer("The replica sent a tool call without a name.")
+
+    def _adopt_strays(self, events: list[Event]) -> None:
+        """Some servers count pieces, not calls: one without name or id continues the last call."""
+        for index, (call_id, arguments) in list(self._nameless.items()):
+            if self._count and not call_id:
+                del self._nameless[index]
+                events += [Arguments(self._choice, self._count - 1, arguments)] if arguments else []

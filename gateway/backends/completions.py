@@ -3,10 +3,12 @@
 import re
 from typing import Literal
 
+from gateway.backends.answer_checks import PromptLogprobs
 from gateway.backends.documents import integer, string
 from gateway.backends.openai import OpenAIBackend, OpenAIDecoder
 from gateway.backends.screening import is_guided, json_schema, refusal
 from gateway.core.backend import BackendRequest, EncodedRequest, Templating
+from gateway.core.capabilities import Capabilities
 from gateway.core.errors import Unsupported
 from gateway.core.events import LOWEST_LOGPROB, Event, Text
 from gateway.core.parameters import Json
@@ -16,8 +18,13 @@ _TOKEN_LIKE = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 
 
 class CompletionsBackend(OpenAIBackend):
+    """A replica's completions route, which takes the prompt as it is."""
+
     api = "completions"
     kind: Literal["chat", "completion"] = "completion"
+
+    def __init__(self, capabilities: Capabilities) -> None:
+        super().__init__(capabilities, capabilities.traits.completions_ignores)
 
     def screen(self, job: BackendRequest) -> tuple[str, ...]:
         templating = job.templating
@@ -48,7 +55,9 @@ class CompletionsBackend(OpenAIBackend):
             body["json_schema"] = {"type": "object"} if schema is None else schema
         if job.templating:
             self._keep_template_intact(body, job.templating)
-        return EncodedRequest(self.post("/v1/completions", body), job.stream, _Decoder(job))
+        if self.engine.zero_logprobs_is_none and body.get("logprobs") == 0:
+            body["logprobs"] = 1
+        return EncodedRequest(self.post("/completions", body), job.stream, _Decoder(job, self))
 
     def _keep_template_intact(self, body: Json, templating: Templating) -> None:
         engine = self.engine
@@ -66,15 +75,19 @@ class CompletionsBackend(OpenAIBackend):
         if templating.kept_markers and engine.keeps_tokens_by:
             parts = _TOKEN_LIKE.findall(" ".join(templating.kept_markers))
             body[engine.keeps_tokens_by] = sorted({*templating.kept_markers, *parts})
-        elif templating.kept_markers:
+        elif templating.kept_markers and "skip_special_tokens" not in self.ignores:
             body["skip_special_tokens"] = body["spaces_between_special_tokens"] = False
 
 
 class _Decoder(OpenAIDecoder):
     api = "completions"
 
-    def __init__(self, job: BackendRequest) -> None:
-        super().__init__(job)
+    def __init__(self, job: BackendRequest, backend: CompletionsBackend) -> None:
+        super().__init__(job, backend)
+        logprobs = job.fields.get("logprobs")
+        self._drops_alternatives = logprobs == 0 and backend.engine.zero_logprobs_is_none
+        if logprobs is not None and job.fields.get("echo"):
+            self._checks.append(PromptLogprobs())
         self._keep_offsets = job.templating is None
 
     def read_content(self, index: int, choice: Json, events: list[Event]) -> None:
@@ -83,6 +96,12 @@ class _Decoder(OpenAIDecoder):
             events.append(Text(index, string(text)))
 
     def read_logprobs(self, logprobs: Json) -> list[Json]:
+        tokens = self._tokens(logprobs)
+        for token in tokens if self._drops_alternatives else ():
+            token["top_logprobs"] = [logprob_entry(token["token"], token["logprob"])]
+        return tokens
+
+    def _tokens(self, logprobs: Json) -> list[Json]:
         """llama.cpp writes them in chat's shape, the others as parallel lists."""
         if "content" in logprobs:
             return super().read_logprobs(logprobs)

@@ -4,10 +4,13 @@ import re
 from itertools import dropwhile
 
 from gateway.backends.documents import excerpt, parse
+from gateway.core.capabilities import Capabilities
 from gateway.core.errors import (
+    AdapterGone,
     ContextOverflow,
     GatewayError,
     InvalidRequest,
+    KeyRefused,
     NoChatTemplate,
     ReplicaBusy,
     ReplicaError,
@@ -18,6 +21,7 @@ from gateway.core.parameters import Json
 from gateway.core.redaction import shorten
 
 NO_GUIDED_DECODER = "set `guided_decoding_backend` to xgrammar in TensorRT-LLM's core model"
+ABSENT = (404, 405, 501)
 _MESSAGE_LENGTH = 2000
 
 
@@ -38,8 +42,23 @@ _NO_TEMPLATE = _any_of(
     r"default chat template|provide a chat template",
     r"no chat template|tokenizer\.chat_template is not set",
 )
-# llama.cpp answers these with status 500.
-_MISTAKE_UNDER_500 = _any_of(r"json\.exception|jinja exception|unsupported param|input is not supp")
+_UNKNOWN_MODEL = _any_of(
+    r"unknown (model|lora)|model\b.{0,300}(does not exist|not found)|has never been loaded"
+)
+# llama.cpp and Ollama answer these with status 500.
+_MISTAKE_UNDER_500 = _any_of(
+    r"json\.exception|jinja exception|unsupported param|input is not supp",
+    r"^(failed|unable) to (parse|convert) (tools|messages|(the )?grammar|json schema)",
+    r"^invalid (json schema|format|image|tool|message)|^json schema conversion failed",
+    r"^(assistant response prefill|cannot have 2 or more assistant|tools param requires)",
+    r"^(failed to (load|process|decode) (image|audio)|image: unknown format)",
+    r"does not support (tools|thinking|embeddings|insert|vision|generate|chat)",
+)
+# TGI gives every error in a stream the same `http_status_code`, so only these tell them apart.
+_MISTAKE_IN_STREAM = _any_of(r"^(input validation|template|tool) error|^missing template")
+_OVERLOADED = _any_of(r"^model is overloaded|^server busy")
+# Errors of validation quote the request, so their words prove nothing about the server.
+_QUOTES_INPUT = _any_of(r"^\W*\[|validation error|input_value|'loc'")
 _TRITON_MISTAKE = _any_of(
     r"unable to parse|failed to parse the request|attempt to access json",
     r"expected number of inputs|unexpected (inference input|shape)|has invalid type",
@@ -54,15 +73,35 @@ _STACK = re.compile(r"\s+At:\n.*| \(\S+\.(?:cpp|cu|h):\d+\).*", re.DOTALL)
 _TRITON_BUSY = _any_of(r"maximum queue size|request timeout expired|too many requests")
 
 
+def engine_failure(known: Capabilities, status: int, body: bytes) -> GatewayError:
+    """The error for an answer of an OpenAI server whose engine and adapters are known."""
+    error = openai_failure(status, body)
+    message = error.message
+    is_missing = status in (400, 404) and _UNKNOWN_MODEL.search(message)
+    for adapter in known.adapters if is_missing else ():
+        if re.search(rf"(?<![\w./-]){re.escape(adapter)}(?![\w/-])", message):
+            return AdapterGone(f"The replica no longer has the adapter '{adapter}'.")
+    own = known.traits.fails_under_400
+    may_be_own = type(error) is InvalidRequest and not _QUOTES_INPUT.search(message)
+    if own and may_be_own and re.search(own, message, re.IGNORECASE):
+        return ReplicaError("The replica failed", quoting=message)
+    return error
+
+
 def openai_failure(status: int, body: bytes) -> GatewayError:
+    """The error for an answer of any OpenAI server. Status 200 stands for an event in a stream."""
     if status in (401, 403):
         # The message may quote our key.
-        return ReplicaError(f"The replica refused the gateway ({status}): check its `api_key`.")
+        return KeyRefused(f"The replica refused the gateway ({status}): check its `api_key`.")
     error = _error_object(body)
     message = _message(error, body)
     if status == 200:
         code = error.get("code")
         status = code if isinstance(code, int) else 500
+        if _MISTAKE_IN_STREAM.search(message):
+            status = 400
+    if _OVERLOADED.search(message):
+        status = 429
     if _OVERFLOW.search(f"{message} {error.get('type')} {error.get('code')}"):
         return ContextOverflow(message, param=_param(error))
     if status == 400 and _NO_TEMPLATE.search(message):
@@ -75,6 +114,11 @@ def openai_failure(status: int, body: bytes) -> GatewayError:
         busy = ReplicaBusy if status == 429 else ReplicaLoading
         return busy(f"The replica is busy ({status})", quoting=message, retry_after=1)
     return ReplicaError(f"The replica failed ({status})", quoting=message)
+
+
+def lacks_route(status: int, body: bytes) -> bool:
+    """Whether the server has no such route, as opposed to no such model."""
+    return status in ABSENT and not _UNKNOWN_MODEL.search(body[:2000].decode(errors="replace"))
 
 
 def mentions_missing_template(fields: Json) -> bool:

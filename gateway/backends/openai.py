@@ -4,46 +4,74 @@ from abc import ABC, abstractmethod
 
 import orjson
 
+from gateway.backends.answer_checks import DoubtfulFinish
 from gateway.backends.documents import WRONG_SHAPE, integer, parse, string, wrong_shape
-from gateway.backends.failures import openai_failure
+from gateway.backends.failures import engine_failure
 from gateway.backends.fast_path import ChunkFastPath
-from gateway.backends.screening import drop_or_refuse
+from gateway.backends.screening import drop_or_refuse, json_schema
 from gateway.core.backend import BackendRequest
 from gateway.core.capabilities import Capabilities
 from gateway.core.errors import GatewayError, ReplicaError
-from gateway.core.events import LOWEST_LOGPROB, Event, Extra, Finish, Logprobs, Place, Text, Usage
+from gateway.core.events import (
+    LOWEST_LOGPROB,
+    Event,
+    Extra,
+    Finish,
+    Logprobs,
+    Place,
+    Stage,
+    Text,
+    Usage,
+)
 from gateway.core.http import HttpRequest
-from gateway.core.parameters import Json
+from gateway.core.parameters import PREFERENCES, Json
 
 _ENVELOPE = ("id", "created", "system_fingerprint", "service_tier")
 _TOP = frozenset({*_ENVELOPE, "object", "model", "choices", "usage"})
 _CHOICE = frozenset({"index", "delta", "message", "text", "logprobs", "finish_reason"})
 _COUNTS = frozenset({"prompt_tokens", "completion_tokens", "total_tokens"})
 _REASONS = {"eos_token": "stop", "stop_sequence": "stop"}
+_ABORTS = ("abort", "error", "server_interrupted")
 _GUIDED = frozenset({"guided_json", "guided_regex", "guided_choice", "guided_grammar"})
 
 
 class OpenAIBackend:
-    def __init__(self, capabilities: Capabilities) -> None:
+    """Writes a request as the replica's engine wants it. See `Backend` for the methods."""
+
+    def __init__(self, capabilities: Capabilities, route_ignores: frozenset[str]) -> None:
         self.capabilities = capabilities
-        self.engine = capabilities.traits
-        self.handles = self.engine.handles
+        self.engine = engine = capabilities.traits
+        self.handles = engine.handles
+        self.ignores = engine.ignores | route_ignores
+        self._left_out = self.ignores if engine.strict else self.ignores & PREFERENCES
 
     def screen(self, job: BackendRequest) -> tuple[str, ...]:
-        ignored = self.engine.ignores
-        if ignored.isdisjoint(job.fields):
+        if self.ignores.isdisjoint(job.fields):
             return ()
-        unhonoured = (name for name in job.fields if name in ignored)
+        unhonoured = (name for name in job.fields if name in self.ignores)
         return drop_or_refuse(job.fields, unhonoured, self.capabilities.engine)
 
     def failure(self, status: int, body: bytes) -> GatewayError:
-        return openai_failure(status, body)
+        return engine_failure(self.capabilities, status, body)
 
     def body(self, job: BackendRequest) -> Json:
-        body = {"model": job.adapter or self.capabilities.model, **job.fields}
-        for ours, theirs in self.engine.renames.items():
+        """What both routes are sent."""
+        engine = self.engine
+        body = {"model": self.capabilities.name_for(job.adapter), **job.fields}
+        if self._left_out:
+            body = {name: value for name, value in body.items() if name not in self._left_out}
+        for name, spellings in engine.values.items():
+            if body.get(name) in spellings:
+                body[name] = spellings[body[name]]
+        for ours, theirs in engine.renames.items():
             if body.get(ours) is not None:
                 body[theirs] = body.pop(ours)
+        if engine.refuses_nulls:
+            body = {name: value for name, value in body.items() if value is not None}
+        if engine.max_stops and (stop := body.pop("stop", None)):
+            body["stop"] = [stop] if isinstance(stop, str) else stop[: engine.max_stops]
+        if "schema" in (body.get("response_format") or ()) and not engine.unknown:
+            _spell_out_schema(body)
         since = self.engine.structured_outputs_since
         if since and self.capabilities.version >= since:
             for name in _GUIDED.intersection(body):
@@ -58,7 +86,16 @@ class OpenAIBackend:
         return body
 
     def post(self, path: str, body: Json) -> HttpRequest:
-        return HttpRequest("POST", path, orjson.dumps(body))
+        """A request to one of OpenAI's routes, under the replica's root."""
+        return HttpRequest("POST", self.capabilities.root + path, orjson.dumps(body))
+
+
+def _spell_out_schema(body: Json) -> None:
+    """Only llama.cpp reads a schema beside the type `json_object`."""
+    given = body["response_format"]
+    if given["type"] == "json_object" and (schema := json_schema(given, "response_format")):
+        named = {"name": "answer", "schema": schema}
+        body["response_format"] = {"type": "json_schema", "json_schema": named}
 
 
 class OpenAIDecoder(ABC):
@@ -69,13 +106,24 @@ class OpenAIDecoder(ABC):
     # Top-level names that tell nothing new. Empty at first, so that the envelope is read.
     _routine: frozenset[str] = frozenset()
 
-    def __init__(self, job: BackendRequest) -> None:
+    def __init__(self, job: BackendRequest, backend: OpenAIBackend) -> None:
         self.expects_finish = job.stream
         self._stream = job.stream
         self._fast_path = ChunkFastPath() if job.stream else None
+        self._backend = backend
+        # Chunks on the fast path pass none of these, so a check must be done with text by then.
+        self._checks: list[Stage] = []
+        self._finishes: DoubtfulFinish | None = None
+        if backend.engine.always_says_stop or job.fields.get("tools"):
+            limit = job.fields.get("max_completion_tokens") or job.fields.get("max_tokens")
+            self._finishes = DoubtfulFinish(limit, backend.engine.always_says_stop)
+            self._checks.append(self._finishes)
 
     @abstractmethod
     def read_content(self, index: int, choice: Json, events: list[Event]) -> None: ...
+
+    def read_end(self, index: int, events: list[Event]) -> None:  # noqa: B027
+        """Add what was held back for a choice that has now finished."""
 
     def read_logprobs(self, logprobs: Json) -> list[Json]:
         return [_clamped(token) for token in logprobs.get("content") or ()]
@@ -84,6 +132,8 @@ class OpenAIDecoder(ABC):
         if self._fast_path and (events := self._fast_path.read(document)):
             return events
         events = self._parse(document)
+        for check in self._checks:
+            events = check.feed(events)
         if self._fast_path and len(events) == 1 and type(events[0]) is Text:
             self._fast_path.cut(document, events[0], self._parse)
         return events
@@ -106,6 +156,7 @@ class OpenAIDecoder(ABC):
                     events.append(Logprobs(index, tokens))
                 self.read_content(index, choice, events)
                 if choice.get("finish_reason"):
+                    self.read_end(index, events)
                     events.append(_finish(index, choice))
             if (usage := chunk.get("usage")) and (counted := _usage(usage)):
                 events.append(counted)
@@ -114,7 +165,7 @@ class OpenAIDecoder(ABC):
         return events
 
     def finish(self) -> list[Event]:
-        return []
+        return self._finishes.release() if self._finishes else []
 
     def read_extra(
         self, index: int, place: Place, fields: Json, known: frozenset[str], events: list[Event]
@@ -130,7 +181,7 @@ class OpenAIDecoder(ABC):
 
     def _read_top(self, chunk: Json, document: bytes, events: list[Event]) -> None:
         if chunk.get("error") or chunk.get("object") == "error":
-            raise openai_failure(200, document)
+            raise self._backend.failure(200, document)
         if not self._stream and not chunk.get("choices"):
             raise wrong_shape(document)
         envelope = {n: chunk[n] for n in _ENVELOPE if n not in self._routine and chunk.get(n)}
@@ -147,13 +198,15 @@ def _clamped(token: Json) -> Json:
     for entry in (token, *(token.get("top_logprobs") or ())):
         logprob = entry["logprob"]
         entry["logprob"] = LOWEST_LOGPROB if logprob is None else max(logprob, LOWEST_LOGPROB)
+        if "token" not in entry:  # mlx-lm gives only the id. This is vLLM's way to write one.
+            entry["token"] = f"token_id:{integer(entry['id'])}"
         string(entry["token"])
     return token
 
 
 def _finish(index: int, choice: Json) -> Finish:
     reason = string(choice["finish_reason"])
-    if reason in ("abort", "error"):
+    if reason in _ABORTS:
         raise ReplicaError(f"The replica gave up on the answer (finish reason '{reason}').")
     matched = choice.get("stop_reason") or choice.get("matched_stop")
     return Finish(

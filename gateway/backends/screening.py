@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 
 from gateway.core.errors import Unsupported
-from gateway.core.parameters import HINTS, KNOWN, Json, is_neutral
+from gateway.core.parameters import HINTS, KNOWN, PREFERENCES, Json, is_neutral
 
+_DISPENSABLE = HINTS | PREFERENCES
 _IDLE_WHEN_GREEDY = frozenset({"seed", "top_p", "top_k", "min_p"})
 
 
@@ -16,7 +17,7 @@ def drop_or_refuse(fields: Json, unhonoured: Iterable[str], engine: str) -> tupl
         if value is None or (name in KNOWN and is_neutral(name, value)):
             continue
         idle = name in _IDLE_WHEN_GREEDY and fields.get("temperature") == 0
-        if name in KNOWN and name not in HINTS and not idle:
+        if name in KNOWN and name not in _DISPENSABLE and not idle:
             raise refusal(name, f"{engine} cannot honour it")
         dropped.append(name)
     return tuple(dropped)
@@ -33,7 +34,9 @@ def refusal(name: str, reason: str) -> Unsupported:
 def json_schema(response_format: Json, name: str) -> Json | None:
     """The schema that a `response_format` asks for; None for any JSON object."""
     if response_format["type"] == "json_object":
-        return None
+        # llama.cpp lets a schema stand beside this type.
+        schema = response_format.get("schema")
+        return schema if schema and isinstance(schema, dict) else None
     schema = (response_format.get("json_schema") or {}).get("schema")
     if response_format["type"] != "json_schema" or not isinstance(schema, dict):
         raise Unsupported(

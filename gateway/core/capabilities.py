@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Literal, Protocol
 
 from gateway.core.engines import ENGINES, Engine
 from gateway.core.parameters import Json
@@ -48,6 +48,8 @@ class TensorRTSteps:
 
 @dataclass(frozen=True, slots=True)
 class Capabilities:
+    """What one replica speaks and holds."""
+
     apis: frozenset[str]  # Of chat, completions, triton and kserve. Empty on a pooling server.
     engine: str
     model: str  # The name to send.
@@ -56,11 +58,20 @@ class Capabilities:
     version: tuple[int, ...] = ()
     adds_bos: bool | None = None  # None where the server doesn't tell.
     template: ServedTemplate | None = None
+    # How the model was found in the server's list: by its name, as the only one, or not at all.
+    # None if the server has no list.
+    match: Literal["name", "only_model", "none"] | None = None
+    listed_as: str = ""
+    owner: str | None = None  # The `owned_by` of that entry.
+    root: str = "/v1"  # The path of OpenAI's routes, after the replica's URL.
+    asleep: bool = False  # Whether a POST would first load the model, so that no probe sends one.
+    thinks: bool | None = None  # Whether it takes `reasoning_effort`, where the server tells.
+    labels: tuple[str, ...] = ()  # A classifier's, where the server tells.
+    max_batch_size: int = 0
     # The rest describes a Triton model.
     inputs: Mapping[str, Tensor] = field(default_factory=dict)
     outputs: Mapping[str, Tensor] = field(default_factory=dict)
     decoupled: bool = True
-    max_batch_size: int = 0
     # Its settings and those of its steps. A blank that nobody filled in is "".
     parameters: Mapping[str, str] = field(default_factory=dict)
     steps: TensorRTSteps | None = None
@@ -73,12 +84,22 @@ class Capabilities:
         """Its engine's row in the table of engines."""
         return ENGINES[self.engine]
 
+    def name_for(self, adapter: str | None) -> str:
+        """The `model` to send, for the model itself or for one of its adapters."""
+        if not adapter:
+            return self.model
+        return self.traits.adapter_name.format(base=self.listed_as or self.model, adapter=adapter)
+
+    def path(self, route: str) -> str:
+        """Where the replica has a route. Those of OpenAI, which begin with `/v1`, may be moved."""
+        return self.root + route[3:] if route.startswith("/v1/") else route
+
 
 class Prober(Protocol):
-    """Asks one replica about itself. It never generates, and sets its own timeouts.
+    """Asks one replica about itself. It never generates or loads a model.
 
-    Both methods raise `ReplicaUnreachable`, `ReplicaTimeout`, `ReplicaBusy` (it is still loading)
-    or another `ReplicaError` whose message tells the operator what is wrong.
+    Both methods raise `ReplicaUnreachable`, `ReplicaTimeout`, `ReplicaBusy` (it is not ready),
+    `WrongModel`, or another `ReplicaError` whose message tells the operator what is wrong.
     """
 
     async def identify(self) -> Capabilities:

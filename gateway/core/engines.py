@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from gateway.core.parameters import DELIVERY, HINTS, KNOWN
+
 _EMBED = {"embed": "/v1/embeddings"}
 
 
@@ -25,6 +27,28 @@ class PoolingRoutes:
     takes_objects: bool = False
     # Whether it classifies only one list of token ids at a time.
     one_id_list: bool = False
+    # The inputs that one request may have, if its info page does not say.
+    batch_size: int | None = None
+    # The field that holds the documents to rerank.
+    documents: str = "documents"
+    # Whether it classifies as TEI does: `inputs` go in, and labels come out sorted by score.
+    ranks_labels: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class InfoPage:
+    """A JSON page on which an engine describes itself, and gives its `version`."""
+
+    path: str
+    # With all these keys, the page identifies the engine. Without any, it does not.
+    keys: tuple[str, ...] = ()
+    # A pattern that all the engine's model ids have, to tell it from servers that imitate the page.
+    ids: str = ""
+    # The keys that name its model, for an engine without a model list. The first present counts.
+    model: tuple[str, ...] = ()
+    context_length: str = ""
+    # The key that gives the most inputs that one request may have.
+    batch_size: str = ""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -67,12 +91,21 @@ class Engine:
     owner: str | None = None
     # The route that tells whether it is well.
     health: str | None = "/health"
-    # The route that gives its `version`.
-    version_page: str | None = None
+    # Whether a 503 from that route, once it has been well, means that it is shutting down.
+    drains: bool = False
+    info: InfoPage | None = None
+    # The route that describes one model, as Ollama's does.
+    model_page: str | None = None
+    # The text routes that it always has. None if they depend on the model, and must be probed.
+    apis: frozenset[str] | None = None
     # The route that gives its `chat_template`, `bos_token` and `eos_token`.
     template_page: str | None = None
     # Whether it refuses a model name that it does not list.
     checks_model: bool = False
+    # Names that it gives to any model, which therefore say nothing of the model.
+    placeholder_names: frozenset[str] = frozenset()
+    # The `model` that selects a LoRA adapter.
+    adapter_name: str = "{adapter}"
     # Its own figures of load and progress.
     metrics: MetricNames | None = None
 
@@ -80,20 +113,48 @@ class Engine:
 
     # See `Backend.handles`.
     handles: frozenset[str] = frozenset()
-    # Known fields that it accepts without effect.
+    # Known fields that it cannot honour.
     ignores: frozenset[str] = frozenset()
+    # Whether it refuses a request with such a field, so that even a harmless one must be left out.
+    strict: bool = False
+    refuses_nulls: bool = False
     # Our name for a field, and its own.
     renames: Mapping[str, str] = field(default_factory=dict)
+    # For a field, the values that it spells in another way. None stands for its default.
+    values: Mapping[str, Mapping[object, object]] = field(default_factory=dict)
+    # Whether it takes `max_tokens: -1` for no limit, and `false` or pairs in `logit_bias`.
+    takes_llama_values: bool = False
+    # The most stop strings that it takes, as a list. The gateway enforces the others.
+    max_stops: int | None = None
+    # Whether a stop string stays in the text, so that the gateway must cut it off on chat too.
+    keeps_stop_text: bool = False
+    # Whether its finish reason is `stop` even when the limit was reached.
+    always_says_stop: bool = False
+    # Tokens of the context that it may keep for itself, such as for speculative decoding.
+    reserved_tokens: int = 0
+    # A pattern for the messages of its own failures, if it reports them as the client's (400).
+    fails_under_400: str | None = None
     # From this version on, it ignores the `guided_*` fields and reads `structured_outputs`.
     structured_outputs_since: tuple[int, ...] | None = None
 
     # Its chat route.
 
+    chat_ignores: frozenset[str] = frozenset()
+    # Whether it stops after a few tokens if a request gives no limit.
+    chat_needs_limit: bool = False
+    # Whether it continues a last assistant message, and repeats that message in the answer.
+    repeats_prefill: bool = False
+    needs_tool_type: bool = False
+    # Whether it takes a schema only as `response_format: {type: json, value: SCHEMA}`.
+    schema_as_value: bool = False
     # Whether it tokenises the rendered template with special tokens added, such as a BOS.
     chat_adds_special_tokens: bool = False
 
     # Its completions route.
 
+    completions_ignores: frozenset[str] = frozenset()
+    # Whether `logprobs: 0` means none, where OpenAI gives those of the chosen tokens.
+    zero_logprobs_is_none: bool = False
     # False if it wraps the prompt in a chat template of its own.
     raw: bool = True
     # The tokens after which it stops if a request gives no limit.
@@ -125,6 +186,17 @@ _VLLM_AND_SGLANG_ONLY = _VLLM_ONLY | {
     *("min_tokens", "stop_token_ids", "include_stop_str_in_output", "priority", "cache_salt"),
     *("skip_special_tokens", "spaces_between_special_tokens", "suffix"),
 }
+_BEYOND_OPENAI = _VLLM_AND_SGLANG_ONLY - {"suffix"} | {
+    *("top_k", "min_p", "ignore_eos", "documents", "chat_template_kwargs"),
+}
+_TRITON_FRONTEND_TAKES = DELIVERY | {
+    *("messages", "prompt", "max_tokens", "max_completion_tokens", "min_tokens", "n", "stop"),
+    *("temperature", "top_p", "seed", "frequency_penalty", "presence_penalty", "ignore_eos"),
+    *("logprobs", "top_logprobs", "echo", "tools", "tool_choice", "user"),
+}
+_USE_CHAT = "No request can prevent that on its completions route. Use `api: chat`."
+_BOTH_ROUTES = frozenset({"chat", "completions"})
+_TRITON_NAMES = frozenset({"ensemble", "tensorrt_llm", "tensorrt_llm_bls", "vllm_model"})
 _AS_OPENAI = frozenset({"n", "prompts", "token_ids", "echo"})
 _VLLM_PROGRESS = ("vllm:generation_tokens_total", "vllm:prompt_tokens_total")
 _VLLM_POOLING = PoolingRoutes(
@@ -135,7 +207,7 @@ _VLLM_POOLING = PoolingRoutes(
 ENGINES: dict[str, Engine] = {
     "vllm": Engine(
         owner="vllm",
-        version_page="/version",
+        info=InfoPage("/version"),
         checks_model=True,
         metrics=MetricNames(
             waiting="vllm:num_requests_waiting",
@@ -154,7 +226,9 @@ ENGINES: dict[str, Engine] = {
     ),
     "sglang": Engine(
         owner="sglang",
-        health=None,
+        health="/ready",  # Its /health generates a token.
+        drains=True,
+        adapter_name="{base}:{adapter}",
         metrics=MetricNames(
             waiting="sglang:num_queue_reqs",
             running="sglang:num_running_reqs",
@@ -164,7 +238,10 @@ ENGINES: dict[str, Engine] = {
         ),
         handles=_AS_OPENAI,
         ignores=_VLLM_ONLY | {"suffix"},
+        refuses_nulls=True,
         renames={"include_stop_str_in_output": "no_stop_trim"},
+        values={"top_k": {0: -1}},
+        reserved_tokens=64,
         default_limit=16,
         guided_by="response_format",
         token_routes="sglang",
@@ -179,7 +256,8 @@ ENGINES: dict[str, Engine] = {
         owner="llamacpp",
         template_page="/props",
         metrics=MetricNames(
-            pages=("/metrics", "/metrics?model={model}"),  # The second is for its router mode.
+            # The second is for its router mode.
+            pages=("/metrics", "/metrics?model={model}&autoload=false"),
             waiting="llamacpp:requests_deferred",
             running="llamacpp:requests_processing",
             progress=("llamacpp:n_decode_total",),
@@ -188,7 +266,11 @@ ENGINES: dict[str, Engine] = {
         handles=frozenset({"token_ids"}),
         ignores=_VLLM_AND_SGLANG_ONLY,
         renames={"repetition_penalty": "repeat_penalty"},
+        takes_llama_values=True,
+        repeats_prefill=True,
+        needs_tool_type=True,
         chat_adds_special_tokens=True,
+        zero_logprobs_is_none=True,
         guided_by="json_schema",
         keeps_tokens_by="preserved_tokens",
         token_routes="llama.cpp",
@@ -197,12 +279,83 @@ ENGINES: dict[str, Engine] = {
     "ollama": Engine(
         owner="library",
         health=None,
+        info=InfoPage("/api/version", ("version",), ids=":"),
+        model_page="/api/show",
+        apis=_BOTH_ROUTES,
         checks_model=True,
-        ignores=_VLLM_AND_SGLANG_ONLY - {"suffix"}
-        | {"top_k", "min_p", "repetition_penalty", "ignore_eos", "logit_bias"},
+        ignores=_BEYOND_OPENAI | {"repetition_penalty", "logit_bias", "parallel_tool_calls"},
         renames={"max_completion_tokens": "max_tokens"},
+        values={"reasoning_effort": {"minimal": "low", "xhigh": "high", "max": "high"}},
+        takes_llama_values=True,
+        completions_ignores=frozenset({"logprobs"}),
         raw=False,
         pooling=PoolingRoutes(paths=_EMBED, takes_ids=False),
+    ),
+    "tgi": Engine(
+        info=InfoPage("/info", ("model_id", "max_total_tokens"), context_length="max_total_tokens"),
+        apis=_BOTH_ROUTES,
+        ignores=_BEYOND_OPENAI | {"logit_bias", "reasoning_effort", "parallel_tool_calls"},
+        refuses_nulls=True,
+        renames={"max_completion_tokens": "max_tokens"},
+        # It makes a repetition penalty of 2 out of a presence penalty of 0.
+        values={"top_p": {1: None}, "presence_penalty": {0: None}},
+        max_stops=4,
+        keeps_stop_text=True,
+        chat_ignores=frozenset({"repetition_penalty"}),
+        schema_as_value=True,
+        completions_ignores=frozenset({"logprobs", "presence_penalty", "suffix"}),
+        to_keep_tokens=_USE_CHAT,
+    ),
+    "trtllm-serve": Engine(
+        owner="tensorrt_llm",
+        info=InfoPage("/version"),
+        handles=_AS_OPENAI - {"echo"},
+        # Fields that only some releases take are left to the server, which names what it refuses.
+        ignores=HINTS - {"user", "cache_salt"}
+        | {name for name in _VLLM_ONLY if name.startswith(("guided_", "structured_"))}
+        | {"allowed_token_ids", "prompt_embeds", "parallel_tool_calls"},
+        strict=True,
+        refuses_nulls=True,
+        renames={"max_completion_tokens": "max_tokens"},
+        values={"top_k": {-1: 0}, "reasoning_effort": {"minimal": "low", "xhigh": "high"}},
+        fails_under_400=r"cuda|out of memory|nccl|generation failed|executor|event loop|shut ?down",
+        guided_by="response_format",
+        bos_switch=True,
+    ),
+    # NVIDIA's OpenAI frontend for Triton, which is a server of its own.
+    "triton-openai": Engine(
+        owner="Triton Inference Server",
+        health="/health/ready",
+        apis=_BOTH_ROUTES,
+        checks_model=True,
+        placeholder_names=_TRITON_NAMES,
+        ignores=KNOWN - _TRITON_FRONTEND_TAKES,
+        strict=True,
+        keeps_stop_text=True,
+        always_says_stop=True,
+        chat_ignores=frozenset({"echo"}),
+        chat_needs_limit=True,
+        zero_logprobs_is_none=True,
+        default_limit=16,
+        to_keep_tokens=_USE_CHAT,
+        pooling=PoolingRoutes(paths=_EMBED, batch_size=1),
+    ),
+    # Text Embeddings Inference.
+    "tei": Engine(
+        info=InfoPage(
+            "/info",
+            ("model_id", "model_type"),
+            model=("served_model_name", "model_id"),
+            context_length="max_input_length",
+            batch_size="max_client_batch_size",
+        ),
+        apis=frozenset(),
+        pooling=PoolingRoutes(
+            paths=_EMBED | {"rerank": "/rerank", "classify": "/predict"},
+            batch_size=32,
+            documents="texts",
+            ranks_labels=True,
+        ),
     ),
     "generic": Engine(
         unknown=True,
@@ -212,9 +365,14 @@ ENGINES: dict[str, Engine] = {
         pooling=_VLLM_POOLING,
     ),
     # A Triton model's inputs are read from its metadata, by the dialect of the row's name.
-    "triton-vllm": Engine(protocol="triton", metrics=MetricNames(progress=_VLLM_PROGRESS)),
+    "triton-vllm": Engine(
+        protocol="triton",
+        placeholder_names=_TRITON_NAMES,
+        metrics=MetricNames(progress=_VLLM_PROGRESS),
+    ),
     "triton-trtllm": Engine(
         protocol="triton",
+        placeholder_names=_TRITON_NAMES,
         metrics=MetricNames(
             waiting='nv_trt_llm_request_metrics{request_type="waiting"}',
             running='nv_trt_llm_request_metrics{request_type="active"}',
@@ -222,7 +380,7 @@ ENGINES: dict[str, Engine] = {
         ),
         to_keep_tokens="Set skip_special_tokens to false in the postprocessing model.",
     ),
-    "triton-llmapi": Engine(protocol="triton"),
+    "triton-llmapi": Engine(protocol="triton", placeholder_names=_TRITON_NAMES),
     # Any other model on Triton, such as a classifier.
-    "triton": Engine(protocol="triton"),
+    "triton": Engine(protocol="triton", placeholder_names=_TRITON_NAMES),
 }

@@ -145,6 +145,33 @@ class ReplicaLoading(ReplicaBusy):
     type = "server_error"
 
 
+class ReplicaNotReady(ReplicaLoading):
+    """Its health route asks for no more requests: it is starting, or shutting down."""
+
+
+class KeyRefused(ReplicaError):
+    """The replica does not accept the gateway's credentials."""
+
+
+class WrongModel(ReplicaError):
+    """A probe has found that the replica does not hold the model. It must get no request at all."""
+
+
+class AdapterGone(ReplicaError):
+    """The replica has unloaded a LoRA adapter since its last probe, and is otherwise well."""
+
+    status = 404
+    type = "invalid_request_error"
+    code = "model_not_found"
+    outcome = Outcome.NEUTRAL
+
+
+class BrokenAnswer(ReplicaError):
+    """An answer that cannot be passed on. The model may be to blame, so the replica is not."""
+
+    outcome = Outcome.NEUTRAL
+
+
 class NoChatTemplate(InvalidRequest):
     """A replica's chat route turned out to be unusable. Its completions route may do."""
 

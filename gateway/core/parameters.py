@@ -151,6 +151,8 @@ class CompletionFields(Sampling, Hints, total=False):
 
 
 HINTS = frozenset(Hints.__annotations__)
+# Wishes about how to answer, which clients send to any model. They are dropped, not refused.
+PREFERENCES = frozenset({"reasoning_effort", "chat_template_kwargs", "parallel_tool_calls"})
 CONVERSATION = frozenset(Conversation.__annotations__)
 DELIVERY = frozenset({"model", "stream", "stream_options"})
 KNOWN = frozenset(ChatFields.__annotations__) | set(CompletionFields.__annotations__) | DELIVERY
@@ -176,6 +178,9 @@ _NEUTRAL: Json = {
     "response_format": {"type": "text"},
     "modalities": ["text"],
     "function_call": "none",
+    "parallel_tool_calls": True,
+    "add_generation_prompt": True,
+    "continue_final_message": False,
 }
 
 

@@ -188,7 +188,7 @@ def test_the_probes_understand_what_servers_say_of_themselves(stage):
             chat: "llama.cpp/missing-messages",
             completions: "llama.cpp/missing-prompt",
         },
-        "ollama": {"/v1/models": "ollama/models", chat: "ollama/completion-token-ids"},
+        "ollama": {"/v1/models": "ollama/models"},
         "triton-vllm": {"/v2/models/triton-vllm": "triton/model-metadata-vllm"},
         "triton-trtllm": {
             "/v2/models/triton-trtllm": "triton/model-metadata-trt",
@@ -203,7 +203,7 @@ def test_the_probes_understand_what_servers_say_of_themselves(stage):
     assert [sorted(replica["apis"]) for replica in found.values()] == [
         ["completions"],
         ["chat", "completions"],
-        ["chat"],
+        ["chat", "completions"],
         ["triton"],
         ["triton"],
     ]

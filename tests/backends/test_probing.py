@@ -13,15 +13,20 @@ from tests.support.replicas import (
     CompletionsOnly,
     Generic,
     LlamaCpp,
+    LlamaCppRouter,
     Ollama,
     Response,
     Server,
     SGLang,
+    Tei,
+    Tgi,
     Triton,
     TritonEnsemble,
     TritonLlmApi,
+    TritonOpenAI,
     TritonTensorRT,
     TritonVllm,
+    TrtllmServe,
     Vllm,
 )
 
@@ -53,6 +58,12 @@ def prober(stage, network):
         (LlamaCpp, "llama.cpp", BOTH, "smol"),
         (SGLang, "sglang", BOTH, "smol"),
         (Ollama, "ollama", BOTH, "smol:latest"),
+        (lambda: Ollama("hf.co/vllm/x:Q4"), "ollama", BOTH, "hf.co/vllm/x:Q4"),
+        (lambda: LlamaCppRouter("other", "smol"), "llama.cpp", BOTH, "smol"),
+        (Tgi, "tgi", BOTH, "org/smol"),
+        (TrtllmServe, "trtllm-serve", BOTH, "smol"),
+        (TritonOpenAI, "triton-openai", BOTH, "smol"),
+        (Tei, "tei", set(), "smol"),
         (Generic, "generic", BOTH, "smol"),
         (ChatOnly, "generic", {"chat"}, "smol"),
         (CompletionsOnly, "generic", {"completions"}, "smol"),
@@ -62,14 +73,66 @@ def prober(stage, network):
         (lambda: Triton(inputs={"input_ids": "INT64"}), "triton", {"kserve"}, "smol"),
     ],
 )
-async def test_a_server_is_recognised_without_generating(prober, make, engine, apis, model):
+async def test_a_server_is_recognised_without_generating(
+    prober, network, make, engine, apis, model
+):
     server = make()
     probe = prober(server)
     known = await probe.identify()
 
     assert (known.engine, known.apis, known.model) == (engine, apis, model)
     assert await probe.check(known) is known
+    assert model in await held_models(network, Endpoint(server.url), 30)
+    await probe.read_metrics(known)
     assert server.requests == []
+    assert not getattr(server, "loaded", None)
+
+
+async def test_no_post_names_a_model_to_an_unknown_server(prober):
+    """It may be a proxy that swaps in whichever model is named."""
+    server = Generic()
+    await prober(server).identify()
+    assert {probe.body for probe in server.probes} == {b"", b"{}"}
+
+
+async def test_a_server_that_imitates_ollamas_page_is_not_ollama(prober):
+    server = Generic()
+    server.route("GET", "/api/version", lambda _: {"version": "0.7.0"})
+    assert (await prober(server).identify()).engine == "generic"
+
+
+async def test_a_routers_model_is_described_once_something_else_has_loaded_it(prober):
+    server = LlamaCppRouter("smol", "other", template="T", context=99, adds_bos=True)
+    probe = prober(server)
+    known = await probe.identify()
+    server.loaded.add("smol")
+    known = await probe.check(known)
+    assert (known.template.source, known.context_length, known.adds_bos) == ("T", 99, True)
+
+    server.loaded.clear()
+    await probe.read_metrics(known)
+    assert (await probe.check(known)).template == known.template
+    assert not server.loaded
+
+
+async def test_a_sleeping_llama_cpp_is_not_woken(prober):
+    server, props = LlamaCpp(adds_bos=True), {"is_sleeping": True}
+    server.route("GET", "/props", lambda _: props)
+    probe = prober(server)
+    known = await probe.check(await probe.identify())
+    await probe.read_metrics(known)
+    assert {asked.path for asked in server.probes} == {"/v1/models", "/health", "/props"}
+    props.clear()
+    assert (await probe.check(known)).adds_bos
+
+
+async def test_the_only_model_goes_on_answering_when_a_second_is_added(prober):
+    server = Ollama("first")
+    probe = prober(server)
+    known = await probe.identify()
+    [entry] = server.listing()
+    server.listing = lambda: [entry | {"id": "second:latest"}, entry]
+    assert await probe.check(known) is known
 
 
 @pytest.mark.parametrize("adds_bos", [False, True])
@@ -112,6 +175,8 @@ async def test_the_steps_of_an_ensemble_are_not_models(prober, network):
         (TritonVllm, {"model": "other"}, "holds smol, but not other"),
         (lambda: Vllm(api_key="k"), {}, "`api_key`"),
         (lambda: Triton(inputs={"x": "FP32"}), {"api": "triton"}, "`api: kserve`"),
+        (lambda: LlamaCppRouter("a"), {"model": "other"}, "holds a, but not other"),
+        (lambda: Vllm(api_key="k"), {"api": "chat"}, "`api_key`"),
         (Server, {}, "Check the URL"),
     ],
 )

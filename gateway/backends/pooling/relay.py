@@ -1,4 +1,4 @@
-"""The routes for pooling tasks that vLLM, SGLang, llama.cpp and Ollama have of their own."""
+"""The routes for pooling tasks that the servers of OpenAI's family have of their own."""
 
 import base64
 import sys
@@ -10,7 +10,7 @@ from typing import Any
 import orjson
 
 from gateway.backends.documents import WRONG_SHAPE, integer, wrong_shape
-from gateway.backends.failures import openai_failure
+from gateway.backends.failures import engine_failure
 from gateway.backends.pooling import numbers
 from gateway.backends.pooling.options import (
     TOKEN_IDS_ADVICE,
@@ -48,10 +48,14 @@ class RelayBackend:
         if not server.takes_options:
             screen_options(request.fields, (), known.engine)
         self._request, self._name, self._labels = request, name, labels
-        self._path = server.paths[self._task]
-        self._singly = server.one_id_list and (request.task, request.form) == ("classify", "tokens")
+        self._known, self._server = known, server
+        self._path = known.path(server.paths[self._task])
+        self._ranks_labels = server.ranks_labels and request.task == "classify"
+        one_id_list = server.one_id_list and (request.task, request.form) == ("classify", "tokens")
+        self._singly = one_id_list or server.batch_size == 1
         # Some rerankers read all the documents together.
-        self.batch_size = sys.maxsize if request.has_pairs else _BATCH_SIZE
+        usual = sys.maxsize if request.has_pairs else _BATCH_SIZE
+        self.batch_size = min(usual, known.max_batch_size or server.batch_size or usual)
 
     def plan(self, batch: PoolingRequest) -> PoolingPlan:
         parts = self._parts(batch)
@@ -68,7 +72,7 @@ class RelayBackend:
         )
 
     def failure(self, status: int, body: bytes) -> GatewayError:
-        error = openai_failure(status, body)
+        error = engine_failure(self._known, status, body)
         if self._request.form == "tokens" and type(error) is InvalidRequest:
             error.message += f" {TOKEN_IDS_ADVICE}"
         return error
@@ -76,21 +80,27 @@ class RelayBackend:
     def _parts(self, batch: PoolingRequest) -> list[tuple[Json, int]]:
         """For each request: the fields that hold its inputs, and how many they are."""
         inputs = batch.inputs
+        if self._ranks_labels:
+            # A list of two bare texts would be read as one pair.
+            return [({"inputs": [[text] for text in inputs]}, len(inputs))]
         if not batch.has_pairs:
             if batch.bare or self._singly:
                 return [({batch.names[0]: item}, 1) for item in inputs]
             return [({batch.names[0]: inputs}, len(inputs))]
         runs = [(query, [pair[1] for pair in run]) for query, run in groupby(inputs, itemgetter(0))]
         if self._task == "rerank":
-            return [({"query": query, "documents": texts}, len(texts)) for query, texts in runs]
+            documents = self._server.documents
+            return [({"query": query, documents: texts}, len(texts)) for query, texts in runs]
         sides = runs[0] if len(runs) == 1 else zip(*inputs, strict=True)
         return [(dict(zip(batch.names, sides, strict=True)), len(inputs))]
 
     def _read(self, response: HttpResponse, count: int) -> Results:
         answer = numbers.parse_exactly(response.body)
-        if isinstance(answer, list):  # SGLang's ranking.
-            answer = {"results": answer}
         try:
+            if isinstance(answer, list) and self._ranks_labels:
+                answer = {"data": [self._classes(ranking) for ranking in answer]}
+            elif isinstance(answer, list):  # A bare ranking, as SGLang and TEI give it.
+                answer = {"results": answer}
             if answer.get("error") or answer.get("object") == "error":
                 raise self.failure(200, bytes(response.body))
             items = answer["results" if self._task == "rerank" else "data"]
@@ -103,6 +113,11 @@ class RelayBackend:
             return Results(each, integer(total) if total else None)
         except WRONG_SHAPE:
             raise wrong_shape(bytes(response.body[:2000])) from None
+
+    def _classes(self, ranking: list[Json]) -> Json:
+        scores = {entry["label"]: entry["score"] for entry in ranking}
+        probs = [scores[label] for label in self._known.labels]
+        return {"label": ranking[0]["label"], "probs": probs, "num_classes": len(probs)}
 
     def _result(self, item: Json) -> Result:
         if self._task == "embed":
@@ -128,7 +143,7 @@ class RelayBackend:
 
 def _takes(server: PoolingRoutes, request: PoolingRequest) -> bool:
     if request.form == "tokens":
-        return server.takes_ids
+        return server.takes_ids and not (server.ranks_labels and request.task == "classify")
     if request.form == "text" or server.takes_options:
         return True
     return server.takes_objects and all(isinstance(item, dict) for item in request.inputs)

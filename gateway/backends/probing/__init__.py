@@ -1,22 +1,23 @@
-"""Finds out what a replica speaks and holds, and whether it is well. It never generates."""
+"""Finds out what a replica speaks and holds, and whether it is well. It changes nothing there."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from gateway.backends.documents import WRONG_SHAPE
 from gateway.backends.probing import openai, triton
-from gateway.backends.probing.asking import Asker
+from gateway.backends.probing.asking import Asker, Wanted
 from gateway.backends.probing.metrics import MetricsReader
 from gateway.config.models import ModelConfig, ReplicaConfig
 from gateway.core.capabilities import Capabilities
 from gateway.core.engines import ENGINES, EngineMetrics
-from gateway.core.errors import ReplicaError
+from gateway.core.errors import KeyRefused, ReplicaError
 from gateway.core.http import Endpoint, Transport
-
-_UNRECOGNISED = "The server lists no models, in OpenAI's API or in Triton's."
 
 
 class ReplicaProber:
+    """Probes one replica, in whichever family of APIs it speaks. See `Prober` for the methods."""
+
     def __init__(
         self,
         transport: Transport,
@@ -26,59 +27,72 @@ class ReplicaProber:
         replica: ReplicaConfig,
     ) -> None:
         self._asker = Asker(transport, endpoint, model.health.timeout)
-        self._metrics = MetricsReader(self._asker)
-        self._api = replica.api or model.api
-        self._engine = replica.engine or model.engine
-        self._name = replica.model or model.model or name
-        self._name_is_set = bool(replica.model or model.model)
+        self._metrics = MetricsReader(Asker(transport, endpoint, model.health.timeout))
+        given_name = replica.model or model.model
+        api, engine = replica.api or model.api, replica.engine or model.engine
+        self._wanted = Wanted(api, engine, given_name or name, name_is_set=bool(given_name))
 
     async def identify(self) -> Capabilities:
         self._metrics.forget()
-        asker = self._asker
-        settings = (self._api, self._engine, self._name, self._name_is_set)
-        is_triton = self._api in ("triton", "kserve") or (
-            self._api == "auto"
-            and self._engine != "auto"
-            and ENGINES[self._engine].protocol == "triton"
+        asker, wanted = self._asker, self._wanted
+        asker.refusal = None
+        is_triton = wanted.api in ("triton", "kserve") or (
+            wanted.api == "auto"
+            and wanted.engine != "auto"
+            and ENGINES[wanted.engine].protocol == "triton"
         )
         with _odd_answers():
-            listing = None if is_triton else await openai.list_models(asker)
-            if listing is not None or not (is_triton or self._api == "auto"):
-                return await openai.identify(asker, listing or [], *settings)
-            if found := await triton.identify(asker, *settings):
+            listing = None if is_triton else await openai.find_listing(asker)
+            may_be_triton = is_triton or (listing is None and wanted.api == "auto")
+            if may_be_triton and (found := await self._identify_triton(is_triton)):
                 return found
-            if not is_triton and (found := await openai.identify(asker, [], *settings)).apis:
-                return found
-        raise ReplicaError(f"{_UNRECOGNISED} Check the URL, and `api`, `engine` and `model`.")
+            if is_triton:
+                raise openai.unrecognised()
+            listing = listing or await openai.describe_unlisted(asker)
+            return await openai.identify(asker, listing, wanted)
 
     async def check(self, known: Capabilities) -> Capabilities:
-        if known.traits.protocol == "triton":
-            with _odd_answers():
-                is_current = await triton.check(self._asker, known)
-            return known if is_current else await self.identify()
+        self._asker.refusal = None
+        if known.match == "only_model":
+            # It goes on answering when the server gets a second model.
+            self._wanted = replace(self._wanted, stand_in=known.listed_as)
         with _odd_answers():
-            await openai.check_health(self._asker, known.engine)
-            listing = await openai.list_models(self._asker)
-            if not listing:
-                return known
-            if self._engine == "auto" and openai.recognise(listing) != known.engine:
-                return await self.identify()
-            found = openai.with_listing(known, listing, self._name, self._name_is_set)
+            if known.traits.protocol == "triton":
+                found = known if await triton.check(self._asker, known) else None
+            else:
+                found = await openai.check(self._asker, known, self._wanted)
+        found = found or await self.identify()
         return known if found == known else found
 
     async def read_metrics(self, known: Capabilities) -> EngineMetrics | None:
         return await self._metrics.read(known)
 
+    async def _identify_triton(self, is_triton: bool) -> Capabilities | None:
+        asker, wanted = self._asker, self._wanted
+        try:
+            found = await triton.identify(
+                asker, wanted.api, wanted.engine, wanted.name, wanted.name_is_set
+            )
+        except KeyRefused:
+            if is_triton:
+                raise
+            return None
+        if found is None or found.metadata is None:
+            return found
+        is_named = found.model == wanted.name
+        return replace(found, match="name" if is_named else "only_model", listed_as=found.model)
+
 
 async def held_models(transport: Transport, endpoint: Endpoint, timeout: float) -> list[str]:
-    """The names of the models on a server, without their adapters."""
+    """The names of the models on a server, loaded or not, without their adapters. It loads none."""
     asker = Asker(transport, endpoint, timeout)
     with _odd_answers():
-        if (listing := await openai.list_models(asker)) is not None:
-            return [entry["id"] for entry in listing if not entry.get("parent")]
-        if (names := await triton.list_models(asker)) is not None:
+        listing = await openai.find_listing(asker)
+        if listing is None and (names := await triton.list_models(asker)) is not None:
             return names
-    raise ReplicaError(_UNRECOGNISED)
+        if listing := listing or await openai.describe_unlisted(asker):
+            return [entry["id"] for entry in listing.models]
+    raise asker.refusal or openai.unrecognised()
 
 
 @contextmanager

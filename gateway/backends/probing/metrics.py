@@ -26,7 +26,7 @@ class MetricsReader:
 
     async def read(self, known: Capabilities) -> EngineMetrics | None:
         names = known.traits.metrics
-        if names is None:
+        if names is None or known.asleep:  # Asking would wake it.
             return None
         for page in names.pages:
             if page in self._useless:

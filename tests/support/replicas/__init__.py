@@ -1,6 +1,16 @@
 """Scripted inference servers on real loopback sockets. `tests/README.md` shows their use."""
 
-from tests.support.replicas.engines import LlamaCpp, Ollama, SGLang, Vllm
+from tests.support.replicas.engines import (
+    LlamaCpp,
+    LlamaCppRouter,
+    Ollama,
+    SGLang,
+    Tei,
+    Tgi,
+    TritonOpenAI,
+    TrtllmServe,
+    Vllm,
+)
 from tests.support.replicas.openai import ChatOnly, CompletionsOnly, Generic, chatml
 from tests.support.replicas.replica import HELLO, Replica, tokenize
 from tests.support.replicas.script import (
@@ -34,6 +44,7 @@ __all__ = [
     "Gate",
     "Generic",
     "LlamaCpp",
+    "LlamaCppRouter",
     "Ollama",
     "Pause",
     "Raw",
@@ -41,12 +52,16 @@ __all__ = [
     "Response",
     "SGLang",
     "Server",
+    "Tei",
+    "Tgi",
     "Think",
     "Triton",
     "TritonEnsemble",
     "TritonLlmApi",
+    "TritonOpenAI",
     "TritonTensorRT",
     "TritonVllm",
+    "TrtllmServe",
     "Vllm",
     "chatml",
     "tokenize",

@@ -22,6 +22,7 @@ class Generic(Replica):
     heeds_bos_switch = False
     heeds_echo = True
     heeds_n = True
+    keeps_stop = False
 
     def __init__(self, model="smol", *, routes=("chat", "completions"), context=None, **settings):
         super().__init__(model, **settings)
@@ -104,34 +105,41 @@ class Generic(Replica):
         choices = [await self._whole(request, chat, runs, index) for index in range(len(runs))]
         return envelope | {"choices": choices, "usage": _usage(request, runs)}
 
-    def _run(self, steps, body, chat, prompt):
+    def limit(self, body, chat):
         limit = (chat and body.get("max_completion_tokens")) or body.get("max_tokens")
-        limit = limit or (None if chat else self.completion_limit)
+        return limit or (None if chat else self.completion_limit)
+
+    def wants_logprobs(self, body):
+        return body.get("logprobs") is not None and body["logprobs"] is not False
+
+    def _run(self, steps, body, chat, prompt):
+        limit = self.limit(body, chat)
         if self.context:
             limit = min(limit or self.context, self.context - len(prompt))
         stop = body.get("stop") or []
         stops = [stop] if isinstance(stop, str) else stop
-        return Run(steps, limit, stops, bool(body.get("include_stop_str_in_output")))
+        keeps_stop = self.keeps_stop or bool(body.get("include_stop_str_in_output"))
+        return Run(steps, limit, stops, keeps_stop)
 
-    def _echo(self, request, chat, runs, index):
+    def repeated(self, request, chat, runs, index):
+        """What the answer repeats of the request."""
         if chat or not (self.heeds_echo and request.json.get("echo")):
             return ""
         prompt = request.json["prompt"]
         return prompt if isinstance(prompt, str) else prompt[index * len(prompt) // len(runs)]
 
     def _logprobs_if_asked(self, request, pieces, chat):
-        asked = request.json.get("logprobs")
-        return None if asked is None or asked is False else self.logprobs(pieces, chat)
+        return self.logprobs(pieces, chat) if self.wants_logprobs(request.json) else None
 
     async def _whole(self, request, chat, runs, index):
         run = runs[index]
         pieces = [piece async for piece in self.play(request, run)]
         texts = [piece for piece in pieces if isinstance(piece, str)]
         choice = {"index": index, "logprobs": self._logprobs_if_asked(request, texts, chat)}
+        text = self.repeated(request, chat, runs, index) + "".join(texts)
         if not chat:
-            text = self._echo(request, chat, runs, index) + "".join(texts)
             return choice | {"text": text} | self.ending(run)
-        message = {"role": "assistant", "content": "".join(texts)}
+        message = {"role": "assistant", "content": text}
         if thoughts := [piece.text for piece in pieces if isinstance(piece, Think)]:
             message[self.reasoning_field] = "".join(thoughts)
         if calls := [piece for piece in pieces if isinstance(piece, Call)]:
@@ -144,7 +152,7 @@ class Generic(Replica):
         continuous = (request.json.get("stream_options") or {}).get("continuous_usage_stats")
         for index, run in enumerate(runs):
             async for part in self._parts(
-                request, chat, run, self._echo(request, chat, runs, index)
+                request, chat, run, self.repeated(request, chat, runs, index)
             ):
                 choice = {"index": index, "logprobs": None, "finish_reason": None, **part}
                 usage = {"usage": _usage(request, runs)} if continuous else {}
@@ -156,7 +164,7 @@ class Generic(Replica):
     async def _parts(self, request, chat, run, echo):
         calls, opened = 0, not chat
         if echo:
-            yield {"text": echo}
+            yield {"delta": {"content": echo}} if chat else {"text": echo}
         async for piece in self.play(request, run, streamed=True):
             if not opened:
                 opened = True
