@@ -14,15 +14,17 @@ from gateway.core.parameters import Json
 from gateway.loader import Loader
 from gateway.observe.observer import Observer
 from gateway.runtime import Runtime
+from gateway.state import State
 
 # A reload waits this long for model files, so that an edited template applies with it.
 _LOADING_PATIENCE = 0.5
 
 
 class Service:
-    """`path` is the file to watch, and `loader` has loaded `config` from it.
+    """One worker: its state, and the runtime of the config in force.
 
-    `run_folder` is shared by one server's workers.
+    `path` is the file to watch, and `loader` has loaded `config` from it. `run_folder` is shared
+    by one server's workers.
     """
 
     runtime: Runtime
@@ -41,7 +43,7 @@ class Service:
         self.started_at = time.time()
         self.observer = Observer(config, self.status, run_folder)
         self._loader = loader or Loader()
-        self._run_folder = run_folder
+        self._state = State(run_folder, self.observer.counts)
         self._on_reload = on_reload
         self._watcher = (
             ConfigWatcher(path, config, self._apply, self._loader.load) if path else None
@@ -51,7 +53,7 @@ class Service:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        self.runtime = Runtime(self.config, self._run_folder)
+        self.runtime = Runtime(self.config, self._state)
         await self.runtime.start(self._loader.files)
         await self.observer.start()
         watching = asyncio.create_task(self._watcher.run()) if self._watcher else None
@@ -63,6 +65,7 @@ class Service:
                 await asyncio.wait([watching])
             await self.observer.close()
             await self.runtime.close()
+            await self._state.retain(None)
 
     @property
     def ready(self) -> bool:
@@ -87,14 +90,15 @@ class Service:
     async def _apply(self, config: Config) -> None:
         old = self.runtime
         self._was_probed = self._was_probed or old.probed
-        new = Runtime(config, self._run_folder, old)
+        new = Runtime(config, self._state)
         try:
             await new.start(self._loader.files)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(new.until_loaded(), _LOADING_PATIENCE)
         finally:
             self.config, self.runtime = config, new
-            await old.close(new)
+            await old.close()
+            await self._state.retain(config)
         self.observer.configure(config)
         if self._on_reload:
             self._on_reload(config)

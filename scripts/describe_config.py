@@ -125,6 +125,8 @@ def reference() -> Iterator[str]:
 
 
 def _in_words(kind: Schema, places: dict[str, str]) -> str:
+    if "anyOf" in kind:
+        return " or ".join(_in_words(each, places) for each in kind["anyOf"])
     if "$ref" in kind:
         place = places[kind["$ref"].rpartition("/")[2]]
         return f"[section](#{''.join(filter(lambda c: c.isalnum() or c == '_', place.lower()))})"

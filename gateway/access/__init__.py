@@ -10,7 +10,7 @@ from gateway.config.keys import KeyConfig
 from gateway.core.errors import Forbidden, Unauthorized
 from gateway.shared.redis import RedisLink
 
-__all__ = ["Access", "Caller", "Reservation"]
+__all__ = ["Access", "Caller", "Meter", "Reservation"]
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +28,7 @@ class Caller:
         self.admin = key is not None and key.admin
         self.limited = meter is not None
         self._models = None if key is None or key.models is None else frozenset(key.models)
+        self.restricted = self._models is not None  # Whether it has a list of models.
         self._key = key
         self._meter = meter
         self._redis = redis
@@ -35,6 +36,10 @@ class Caller:
     def may_use(self, model: str) -> bool:
         """Whether the key's `models` allow this model."""
         return self._models is None or model in self._models
+
+    def may_fall_back_to(self, model: str) -> bool:
+        """Whether this model may answer in place of one that the key asked for."""
+        return self._key is None or self._key.fallback == "any" or self.may_use(model)
 
     async def admit(self, estimate: int = 0) -> Reservation:
         """Count one request and reserve `estimate` tokens, or raise `RateLimited`.
@@ -45,24 +50,25 @@ class Caller:
             return Reservation()
         return await self._meter.admit(self._key, self._redis, estimate)
 
-    def spend(self, tokens: int) -> None:
-        Reservation(self._meter).settle(tokens)
-
 
 class Access:
-    """The configured keys. It tells who a request comes from."""
+    """The configured keys. It tells who a request comes from.
+
+    `meters` holds what each key has used, by its name, and is brought up to date with `keys`.
+    """
 
     def __init__(
-        self, keys: list[KeyConfig], redis: RedisLink | None, previous: "Access | None" = None
+        self, keys: list[KeyConfig], redis: RedisLink | None, meters: dict[str, Meter] | None = None
     ) -> None:
         self._anonymous = None if keys else Caller()
         self._callers: dict[bytes, tuple[Secret, Caller]] = {}
-        self._meters: dict[str, Meter] = {}
-        earlier = previous._meters if previous else {}
+        meters = {} if meters is None else meters
+        for name in meters.keys() - {key.name for key in keys}:
+            del meters[name]
         for key in keys:
             meter = None
             if key.requests_per_minute or key.tokens_per_minute or key.tokens_per_day:
-                meter = self._meters[key.name] = earlier.get(key.name) or Meter(key.name)
+                meter = meters.setdefault(key.name, Meter(key.name))
             caller = Caller(key, meter, redis)
             self._callers |= {secret.digest: (secret, caller) for secret in secrets_of(key)}
         for revocation in revocations(keys):

@@ -55,9 +55,13 @@ class Keys:
         settings = json.dumps([name, files_digest, _shaping_settings(config)], sort_keys=True)
         self._settings = hashlib.sha256(settings.encode()).digest()
 
+    def covers(self, request: TextRequest) -> bool:
+        """Whether the mode caches such a request."""
+        return self._mode == "always" or (self._mode != "off" and _is_deterministic(request.fields))
+
     def for_text(self, request: TextRequest, scope: str, served: str, by_api: bool) -> str | None:
         fields = request.fields
-        if self._mode != "always" and (self._mode == "off" or not _is_deterministic(fields)):
+        if not self.covers(request):
             return None
         if "max_completion_tokens" in fields and "max_tokens" not in fields:
             fields = dict(fields)
@@ -98,8 +102,10 @@ def _shaping_settings(config: ModelConfig) -> Json:
     )
     if config.tokenizer and Path(config.tokenizer).is_absolute():
         del settings["tokenizer"]
+    # A replica with weight 0 gives no answers, so what it gave before is not heard again.
+    replicas = [each for each in config.backends if each.weight] or config.backends
     kinds = {
         (each.api or config.api, each.engine or config.engine, each.model or config.model or "")
-        for each in config.backends
+        for each in replicas
     }
     return settings | {"backends": sorted(kinds)}

@@ -16,7 +16,7 @@ _OVERHEAD = 350
 
 
 class MemoryStore:
-    """Drops the entries that were used least recently. It needs no leases: flights suffice."""
+    """A store that drops the least recently used entries. One process needs no locks."""
 
     def __init__(self, run_folder: Path | None) -> None:
         self._entries: OrderedDict[str, tuple[bytes, float]] = OrderedDict()

@@ -3,22 +3,40 @@
 import asyncio
 from dataclasses import dataclass, field
 
-from gateway.cache.control import USE_CACHE, CacheControl
 from gateway.cache.entry import read_answer, seal, unseal
-from gateway.cache.flight import Produce, SharedGeneration
 from gateway.cache.keys import Keys
-from gateway.cache.listener import FellBehind
 from gateway.cache.replay import replay
+from gateway.cache.shared import FellBehind, Produce, SharedGeneration
 from gateway.cache.store import Lookup, Store
+from gateway.core.access_log import AccessLog
 from gateway.core.errors import InvalidRequest
 from gateway.core.events import Sink
-from gateway.core.record import Record
 from gateway.core.requests import TextRequest
 
 # A request waits for this many leaders in turn, so that failures cannot make a long line of them.
 _MAX_LEADERS = 2
 _FIRST_POLL = 0.005
 _LONGEST_POLL = 0.1
+
+
+@dataclass(frozen=True, slots=True)
+class CacheControl:
+    """What a request's `Cache-Control` header allows."""
+
+    read: bool = True  # Whether a stored answer, or one under way, will do.
+    store: bool = True
+
+    @staticmethod
+    def parse(value: bytes | None) -> "CacheControl":
+        if not value:
+            return USE_CACHE
+        directives = {directive.strip() for directive in value.lower().split(b",")}
+        if b"no-store" in directives:
+            return CacheControl(read=False, store=False)
+        return CacheControl(read=not directives & {b"no-cache", b"max-age=0"})
+
+
+USE_CACHE = CacheControl()
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -30,19 +48,25 @@ class InputKey:
 
 
 class ModelCache:
+    """The cache, with one model's keys and lifetime."""
+
     def __init__(
         self,
         keys: Keys,
         store: Store,
-        flights: dict[str, SharedGeneration],
+        under_way: dict[str, SharedGeneration],
         ttl: float,
         max_entry: int,
     ) -> None:
         self._keys = keys
         self._store = store
-        self._flights = flights
+        self._under_way = under_way
         self._ttl = ttl
         self._max_entry = max_entry
+
+    def covers(self, request: TextRequest) -> bool:
+        """Whether the mode caches such a request."""
+        return self._keys.covers(request)
 
     def key(
         self, request: TextRequest, scope: str, served: str = "", by_api: bool = False
@@ -54,23 +78,25 @@ class ModelCache:
         return self._keys.for_text(request, scope, served, by_api)
 
     async def serve(
-        self, key: str, record: Record, sink: Sink, produce: Produce, control: CacheControl
+        self, key: str, log: AccessLog, sink: Sink, produce: Produce, control: CacheControl
     ) -> None:
-        """Write the whole answer to `sink`, or raise. `record.cache` is set before any of it."""
+        """Write the whole answer to `sink`, or raise. `log.cache` is set before any of it."""
         if not control.store:
-            record.cache = "bypass"
-            return await produce(record, sink)
+            log.cache = "bypass"
+            return await produce(log.start_generation(), sink)
         lookup = await self._store.find(key)
         if control.read:
-            missed = await self._share(lookup, record, sink)
+            missed = await self._share(lookup, log, sink)
             if missed is None:
                 return None
             lookup = missed
-        record.cache = "miss" if lookup.answered else "bypass"
-        flight = SharedGeneration(lookup, record, self._max_entry, self._settle)
-        if self._flight_for(lookup) is None:
-            self._flights[key] = flight
-        return await flight.lead(sink, produce)
+        log.cache = "miss" if lookup.answered else "bypass"
+        shared = SharedGeneration(
+            lookup, log.start_generation(), log.stream, self._max_entry, self._settle
+        )
+        if self._shared_for(lookup) is None:
+            self._under_way[key] = shared
+        return await shared.lead(sink, produce)
 
     def input_key(self, scope: str, served: str, *parts: object) -> InputKey | None:
         """`parts` are the input and all else that shapes its result. None if the mode is off."""
@@ -95,33 +121,32 @@ class ModelCache:
         if key.lookup is not None and len(entry) <= self._max_entry:
             self._store.keep(key.lookup, entry, self._ttl)
 
-    async def _share(self, lookup: Lookup, record: Record, sink: Sink) -> Lookup | None:
+    async def _share(self, lookup: Lookup, log: AccessLog, sink: Sink) -> Lookup | None:
         """Serve another request's answer; else return the lookup to generate one with."""
         key = lookup.key
         leaders = 0
         while True:
             if lookup.entry is not None:
-                if await _replay(lookup.entry, record, sink, waited=leaders > 0):
+                if await _replay(lookup.entry, log, sink, waited=leaders > 0):
                     return None
                 lookup = await self._store.find(key, damaged=lookup)
                 if lookup.entry is not None:
                     return lookup
-            flight = self._flight_for(lookup)
-            if leaders >= _MAX_LEADERS or not (flight or lookup.taken):
+            shared = self._shared_for(lookup)
+            if leaders >= _MAX_LEADERS or not (shared or lookup.taken):
                 return lookup
             leaders += 1
-            record.cache = "coalesced"
-            if flight is None:
-                record.waiting = False
+            log.cache, log.generation = "coalesced", shared.stats if shared else None
+            if shared is None:
                 lookup = await self._outwait(lookup)
                 continue
             self._store.release(lookup)
-            follower = await flight.follow(record, sink)
+            follower = await shared.follow(log.stream, sink)
             error = follower.error
             if error is None:
                 return None
             # A streamed request can fail where the same one unstreamed would not, and vice versa.
-            would_fail_too = flight.stream == record.stream and (
+            would_fail_too = shared.stream == log.stream and (
                 isinstance(error, InvalidRequest) or leaders >= _MAX_LEADERS
             )
             if isinstance(error, FellBehind) and not follower.served:
@@ -130,41 +155,42 @@ class ModelCache:
                 raise error
             lookup = await self._store.find(key)
 
-    async def _outwait(self, leased: Lookup) -> Lookup:
-        """Wait until another worker's lease has become an entry, or has gone."""
+    async def _outwait(self, locked: Lookup) -> Lookup:
+        """Wait until another worker's lock has become an entry, or has gone."""
         pause = _FIRST_POLL
         while True:
             await asyncio.sleep(pause)
             pause = min(pause * 1.5, _LONGEST_POLL)
-            lookup = await self._store.find(leased.key)
-            if lookup.mark != leased.mark:
+            lookup = await self._store.find(locked.key)
+            if lookup.mark != locked.mark:
                 return lookup
 
-    def _flight_for(self, lookup: Lookup) -> SharedGeneration | None:
+    def _shared_for(self, lookup: Lookup) -> SharedGeneration | None:
         """This worker's generation of that answer, unless it began before a clear."""
-        flight = self._flights.get(lookup.key)
-        if flight and (flight.lookup.mark == lookup.mark or not lookup.answered):
-            return flight
+        shared = self._under_way.get(lookup.key)
+        if shared and (shared.lookup.mark == lookup.mark or not lookup.answered):
+            return shared
         return None
 
-    def _settle(self, flight: SharedGeneration, entry: bytes | None) -> None:
-        lookup = flight.lookup
-        if self._flights.get(lookup.key) is flight:
-            del self._flights[lookup.key]
+    def _settle(self, shared: SharedGeneration, entry: bytes | None) -> None:
+        lookup = shared.lookup
+        if self._under_way.get(lookup.key) is shared:
+            del self._under_way[lookup.key]
         if entry is None:
             self._store.release(lookup)
         else:
             self._store.keep(lookup, entry, self._ttl)
 
 
-async def _replay(entry: bytes, record: Record, sink: Sink, waited: bool) -> bool:
+async def _replay(entry: bytes, log: AccessLog, sink: Sink, waited: bool) -> bool:
     answer = read_answer(entry)
     if answer is None:
         return False
     events, dropped = answer
-    record.cache = "coalesced" if waited else "hit"
-    record.note_dropped(dropped)
-    if record.stream:
+    log.cache = "coalesced" if waited else "hit"
+    log.generation = None
+    log.note_dropped(dropped)
+    if log.stream:
         await replay(events, sink)
     else:
         sink.write(events)

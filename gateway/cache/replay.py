@@ -24,7 +24,7 @@ _BATCH = 16  # Events; one of log-probabilities counts once for each token.
 
 
 async def replay(events: list[Event], sink: Sink) -> Backpressure:
-    """Write in small batches at the reader's pace. Returns the backlog of the last."""
+    """Write in small batches at the reader's pace. Returns the backpressure of the last."""
     batch: list[Event] = []
     weight = 0
     for event in _pieces(events):
@@ -36,12 +36,12 @@ async def replay(events: list[Event], sink: Sink) -> Backpressure:
     return sink.write(batch) if batch else None
 
 
-async def cleared(backlog: Backpressure) -> None:
+async def cleared(backpressure: Backpressure) -> None:
     """Wait for the reader, or at least let other requests have a turn."""
-    if backlog is None:
+    if backpressure is None:
         await asyncio.sleep(0)
     else:
-        await asyncio.wait([backlog])  # Awaiting it directly would cancel it along with us.
+        await asyncio.wait([backpressure])  # Awaiting it directly would cancel it along with us.
 
 
 def _pieces(events: list[Event]) -> Iterator[Event]:

@@ -11,8 +11,8 @@ from gateway.cli import checking, explaining, serving
 from gateway.cli.discovery import config_for_backends
 from gateway.config.loading import ConfigError
 from gateway.config.schema import Config
-from gateway.explaining import APIS
 from gateway.loader import Loader
+from gateway.pipeline.explaining import APIS
 
 _DEFAULT_FILE = Path("config.yaml")
 

@@ -15,7 +15,7 @@ from gateway.chat.files import ModelFilesError
 from gateway.cli.report import api_names, template_source
 from gateway.config.schema import Config
 from gateway.core.capabilities import Capabilities
-from gateway.generation.model import Model
+from gateway.models.model import Model
 from gateway.runtime import Runtime
 from gateway.shared.redis import RedisLink, RedisUnavailable
 

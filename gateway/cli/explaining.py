@@ -14,9 +14,9 @@ from gateway.core.capabilities import Capabilities
 from gateway.core.errors import GatewayError
 from gateway.core.parameters import Json
 from gateway.core.requests import TextRequest
-from gateway.explaining import decode_any, explain
 from gateway.fronts.parsing import parse_object
-from gateway.generation.model import Model
+from gateway.models.model import Model
+from gateway.pipeline.explaining import decode_any, explain
 from gateway.runtime import Runtime
 
 # What these speak is known only by asking.
@@ -48,7 +48,7 @@ async def _explain(config: Config, caller: Caller, request: TextRequest) -> Json
     await runtime.start()
     try:
         await runtime.until_probed()
-        model, _ = await runtime.find(request.model, caller)
+        model = (await runtime.catalog.find(request.model, caller)).model
         unreached = _go_by_the_config(model)
         return await explain(runtime, caller, request) | {"unreached": unreached}
     finally:

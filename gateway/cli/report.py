@@ -1,7 +1,7 @@
 """What was found out about a model, in words for the terminal."""
 
 from gateway.core.capabilities import Capabilities
-from gateway.generation.model import Model
+from gateway.models.model import Model
 from gateway.runtime import Runtime
 
 

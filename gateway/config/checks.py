@@ -132,20 +132,28 @@ def _client_certificate(files: dict[KeyPath, Path], texts: dict[KeyPath, str]) -
 
 
 def _model_names(data: object) -> Iterator[Fault]:
-    names = [str(path[1]) for path, _ in find(data, "models.*", object)]
-    for name in names:
-        if not name.strip() or not name.isprintable():
-            yield Fault(("models", name), "expected a model name of printable characters")
-    for pattern in ("models.*.fallback.#", "keys.#.models.#"):
+    models = [str(path[1]) for path, _ in find(data, "models.*", object)]
+    aliases = [str(path[1]) for path, _ in find(data, "aliases.*", object)]
+    for section, names in (("models", models), ("aliases", aliases)):
+        for name in names:
+            if not name.strip() or not name.isprintable():
+                yield Fault((section, name), "expected a model name of printable characters")
+    for path, name in _model_references(data):
+        known = models + aliases if path[0] == "keys" else models
+        if name not in known:
+            advice = did_you_mean(name, known) or "; expected a name from `models`"
+            yield Fault(path, f"no model is called {name!r}{advice}")
+        elif path[:2] == ("models", name):
+            yield Fault(path, "a model cannot fall back to itself")
+
+
+def _model_references(data: object) -> Iterator[tuple[KeyPath, str]]:
+    for pattern in ("models.*.fallback.#", "keys.#.models.#", "aliases.*"):
         for path, value in find(data, pattern, object):
-            if not isinstance(value, str | int | float):
-                continue
-            name = str(value)
-            if name not in names:
-                advice = did_you_mean(name, names) or "; expected a name from `models`"
-                yield Fault(path, f"no model is called {name!r}{advice}")
-            elif path[:2] == ("models", name):
-                yield Fault(path, "a model cannot fall back to itself")
+            if isinstance(value, str | int | float):
+                yield path, str(value)
+    for path, _ in find(data, "aliases.*.*", object):
+        yield path, str(path[-1])
 
 
 def _keys(data: object, texts: dict[KeyPath, str]) -> Iterator[Fault]:

@@ -3,7 +3,7 @@
 import contextlib
 import re
 from datetime import UTC, date, datetime, time
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, SecretStr
 
@@ -45,7 +45,9 @@ class KeyConfig(Section):
     expires: Annotated[datetime, BeforeValidator(_moment)] | None = None
     """The last day, in UTC, or the last moment at which it is valid. Default: never."""
     models: list[str] | None = None
-    """The models that it may use. Default: all."""
+    """The models and aliases that it may use. Default: all."""
+    fallback: Literal["any", "listed"] = "any"
+    """`listed` keeps its prompts from fallback models that are not in `models`."""
     requests_per_minute: Count | None = None
     """Default: unlimited."""
     tokens_per_minute: Count | None = None

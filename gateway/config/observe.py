@@ -14,12 +14,18 @@ def _level(value: object) -> object:
 
 
 class LogConfig(Section):
+    """What goes to standard output."""
+
     level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_level)] = "info"
     """The least severe messages to write. It does not affect the lines for requests."""
     requests: bool = True
     """Write one line for each request."""
+    replica_errors: bool = False
+    """Also write replicas' own error text there. It may quote a prompt."""
 
 
 class TracingConfig(Section):
+    """Where spans go."""
+
     endpoint: Annotated[str, AfterValidator(collector_url)] = ""
     """An OTLP/HTTP collector, such as `http://otel:4318`. Needs the `otel` extra."""

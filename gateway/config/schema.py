@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from gateway.config.cache import CacheConfig, RedisConfig
 from gateway.config.keys import KeyConfig
@@ -33,6 +33,8 @@ class ServerConfig(Section):
     """The largest request body, before and after decompression."""
     heartbeat: Duration = 15
     """A stream that has been silent for this long gets a keep-alive."""
+    stream_interval: Delay = 0
+    """After its first token, read and write a stream at most this often. It saves CPU."""
     shutdown_delay: Delay = 0
     """After SIGTERM, `/ready` says 503 for this long before the port closes."""
     shutdown_grace: Duration = 120
@@ -85,6 +87,24 @@ class TlsConfig(Section):
     """Its private key, without a passphrase. Default: in `cert_file`."""
 
 
+def _with_a_share(shares: dict[str, float]) -> dict[str, float]:
+    if not any(shares.values()):
+        raise ValueError("expected a model with a weight above 0")
+    return shares
+
+
+def _one_model(value: object) -> object:
+    return {str(value): 1} if isinstance(value, str | int | float) else value
+
+
+_Shares = dict[str, Annotated[float, Field(ge=0)]]
+Alias = Annotated[
+    _Shares,
+    AfterValidator(_with_a_share),
+    BeforeValidator(_one_model, json_schema_input_type=str | _Shares),
+]
+
+
 class Config(Section):
     """All settings."""
 
@@ -101,3 +121,5 @@ class Config(Section):
     """The keys that clients may present. With none, no key is asked for."""
     models: dict[str, ModelConfig] = {}
     """The models, by the name that clients use."""
+    aliases: dict[str, Alias] = {}
+    """Other names, or patterns with `*`: each for a model, or for several with their weights."""

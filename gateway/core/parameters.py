@@ -155,6 +155,11 @@ HINTS = frozenset(Hints.__annotations__)
 PREFERENCES = frozenset({"reasoning_effort", "chat_template_kwargs", "parallel_tool_calls"})
 CONVERSATION = frozenset(Conversation.__annotations__)
 DELIVERY = frozenset({"model", "stream", "stream_options"})
+# The fields by which servers select a LoRA adapter: by its name, or by an id, a path or weights.
+ADAPTER_NAME_FIELDS = ("lora_name", "lora_path", "adapter_id")
+ADAPTER_FIELDS = frozenset(
+    {*ADAPTER_NAME_FIELDS, "lora", "lora_request", "lora_task_id", "lora_weights", "lora_config"}
+)
 KNOWN = frozenset(ChatFields.__annotations__) | set(CompletionFields.__annotations__) | DELIVERY
 
 _NEUTRAL: Json = {

@@ -5,6 +5,27 @@ from typing import Literal
 
 from gateway.core.parameters import Json, Prompt
 
+_WRITTEN_PARTS = ("text", "input_text", "output_text", "refusal", "thinking")
+
+
+@dataclass(frozen=True, slots=True)
+class FrontOptions:
+    """What a front's API means beyond the fields. The middle reads these, not the API's name."""
+
+    # The backend API that is the same as the client's, so that the request can go on unchanged.
+    relayed_by: str | None = None
+    # Whether the answer has a place for more choices than the client asked for.
+    default_n: bool = False
+    # Whether an absent limit or temperature means the server's default, and not OpenAI's.
+    server_defaults: bool = False
+    # Whether the answer tells which stop string ended it.
+    names_stop: bool = False
+    # Whether instructions in mid-conversation are rewritten for a server's own template.
+    reshapes_history: bool = False
+
+
+CHAT_OPTIONS = FrontOptions(relayed_by="chat", default_n=True)
+
 
 @dataclass(slots=True)
 class TextRequest:
@@ -26,6 +47,7 @@ class TextRequest:
     continuous_usage: bool = False
     # Bytes of the body, to tell cheaply whether the request is large.
     size: int = 0
+    options: FrontOptions = CHAT_OPTIONS
 
     @property
     def messages(self) -> list[Json]:
@@ -80,4 +102,16 @@ class TextRequest:
             self.dropped,
             self.continuous_usage,
             self.size,
+            self.options,
         )
+
+
+def media_parts(messages: list[Json]) -> list[Json]:
+    """The parts of a conversation that are not text: images, recordings and files."""
+    return [
+        part
+        for message in messages
+        if isinstance(message.get("content"), list)
+        for part in message["content"]
+        if part["type"] not in _WRITTEN_PARTS
+    ]

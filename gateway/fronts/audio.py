@@ -1,5 +1,6 @@
 """The bodies of audio requests: JSON, and forms whose bytes are kept as they came."""
 
+import re
 from dataclasses import dataclass
 
 import orjson
@@ -10,6 +11,8 @@ from gateway.core.parameters import Json
 
 _MAX_PARTS = 1000
 _LONGEST_HEAD = 8192
+_QUOTED = re.compile(rb'"(?:[^"\\]|\\.)*"')
+_NAME_OPTION = re.compile(rb";\s*name[\s*\d]*=", re.IGNORECASE)
 
 
 class JsonBody:
@@ -97,6 +100,9 @@ def _disposition(head: bytes) -> tuple[str, bool]:
     options = parse_options_header(values[0].strip())[1] if len(values) == 1 else {}
     if b"name" not in options:
         raise _malformed("each part needs one Content-Disposition, with a name")
+    if len(_NAME_OPTION.findall(_QUOTED.sub(b"", values[0]))) > 1:
+        # The replica might take the other one, such as `model`, which nobody has checked.
+        raise _malformed("a part has more than one name")
     return options[b"name"].decode(errors="replace"), b"filename" in options
 
 

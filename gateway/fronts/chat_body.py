@@ -8,7 +8,7 @@ from pydantic_core import from_json
 from gateway.core import attachments
 from gateway.core.errors import InvalidRequest
 from gateway.core.parameters import DELIVERY, HINTS, ChatFields, Json, Sampling, is_neutral
-from gateway.core.requests import TextRequest
+from gateway.core.requests import FrontOptions, TextRequest
 from gateway.fronts.validation import Shape
 
 _CHAT = Shape(ChatFields)
@@ -234,7 +234,12 @@ class ChatBody:
         if self._refusal and attachments.plain_question(self.fields):
             raise self._refusal
         stream = bool(body.get("stream"))
-        return TextRequest(body["model"], "chat", self.fields, stream, api, tuple(self._dropped))
+        # Claude Code and Codex give instructions in mid-conversation.
+        options = FrontOptions(names_stop=api == "messages", reshapes_history=True)
+        dropped = tuple(self._dropped)
+        return TextRequest(
+            body["model"], "chat", self.fields, stream, api, dropped, options=options
+        )
 
 
 def details(value: Json) -> Json:

@@ -12,8 +12,10 @@ from gateway.core.errors import ContextOverflow, GatewayError
 from gateway.core.events import Event, Extra, Finish, Logprobs, Text, Usage
 from gateway.core.parameters import Json
 from gateway.core.reply import Reply, WholeChoice, merge_extra
-from gateway.core.requests import TextRequest
+from gateway.core.requests import CHAT_OPTIONS, FrontOptions, TextRequest
 from gateway.core.sse import HEARTBEAT, encode_event
+
+_OPTIONS = {"chat": CHAT_OPTIONS, "completions": FrontOptions("completions", default_n=True)}
 
 
 class _StreamOptions(TypedDict, total=False):
@@ -40,6 +42,7 @@ def split_delivery(
 ) -> tuple[TextRequest, bool]:
     """The request, and whether its stream should report usage."""
     request = TextRequest(body.pop("model"), kind, body, bool(body.pop("stream", False)), api)
+    request.options = _OPTIONS[api]
     options = body.pop("stream_options", None)
     if not options or not options.get("include_usage"):
         return request, False

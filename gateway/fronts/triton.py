@@ -10,12 +10,13 @@ from gateway.core.errors import GatewayError, InvalidRequest
 from gateway.core.events import Event, Extra, Finish, Logprobs, Reasoning, Text, Usage
 from gateway.core.parameters import CompletionFields, Json
 from gateway.core.reply import Reply, collect
-from gateway.core.requests import TextRequest
+from gateway.core.requests import FrontOptions, TextRequest
 from gateway.core.sse import HEARTBEAT, encode_event
 from gateway.fronts.base import Encoder, Front
 from gateway.fronts.parsing import parse_value
 from gateway.fronts.validation import Shape
 
+_FRONT_OPTIONS = FrontOptions(server_defaults=True)
 # TensorRT-LLM's names, old and new, and ours.
 _SYNONYMS = {
     "stop_words": "stop",
@@ -79,7 +80,7 @@ def front(model: str, version: str, stream_route: bool, limits: Limits) -> Front
         if switches.get("return_logprobs"):
             options.setdefault("logprobs", 0)
         request = TextRequest(model, "completion", {"prompt": prompt, **options}, stream_route)
-        request.api = "triton"
+        request.api, request.options = "triton", _FRONT_OPTIONS
         return request, _Encoder(model, version, switches, request.n * request.prompt_count)
 
     return Front(decode, error_body)

@@ -1,1 +1,6 @@
-"""Turns a request into an answer: translation, attempts, retries, fan-out and resuming."""
+"""Generating text.
+
+A `generation` is one model's answer to one request. `preparing` turns the request into what each
+kind of replica takes, and `fitting` makes that fit the context. `choices` follows the answers
+through their attempts, and resumes them.
+"""

@@ -1,27 +1,24 @@
 """Token counts: the replicas' where they report them, else the tokenizer's. Never invented."""
 
+from gateway.core.concurrency import off_loop_if_large
 from gateway.core.errors import InvalidRequest
 from gateway.core.events import Usage
 from gateway.core.parameters import Json
-from gateway.generation.choice import Choice
-from gateway.generation.concurrency import off_loop_if_large
-from gateway.generation.context import count_prompt
-from gateway.generation.translation import Translation
+from gateway.generation.fitting import count_prompt
+from gateway.generation.preparing import Translation
 
 
-async def count_generated(translation: Translation, choice: Choice) -> int:
+async def count_generated(translation: Translation, pieces: list[str]) -> int:
     """The tokens from the current replica. Each piece that it sent was at least one."""
     tokenizer = translation.model.tokenizer
     if tokenizer is None:
-        return len(choice.pieces)
-    text = "".join(choice.pieces)
-    return max(
-        await off_loop_if_large(len(text), lambda: tokenizer.count(text)), len(choice.pieces)
-    )
+        return len(pieces)
+    text = "".join(pieces)
+    return max(await off_loop_if_large(len(text), lambda: tokenizer.count(text)), len(pieces))
 
 
-class UsageTally:
-    """Adds up a generation's parts. A prompt counts once, however many choices it has."""
+class UsageSum:
+    """Adds up a generation's tokens. A prompt counts once, however many choices it has."""
 
     __slots__ = ("complete", "completion", "details", "prompts")
 

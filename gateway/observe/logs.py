@@ -9,14 +9,16 @@ from datetime import UTC, datetime
 import orjson
 
 from gateway.config.observe import LogConfig
+from gateway.core.access_log import AccessLog
 from gateway.core.parameters import Json
-from gateway.core.record import Record
+from gateway.core.stats import AttemptStats, GenerationStats
 from gateway.observe.metrics import error_code
 from gateway.observe.output import LineWriter, standard_output
 
 _ENCODING = orjson.OPT_APPEND_NEWLINE | orjson.OPT_UTC_Z
 _MAX_CLIENT_TEXT = 200
 _MAX_DROPPED_NAMES = 32
+_MAX_ATTEMPTS = 32
 
 
 def configure_logging(config: LogConfig) -> None:
@@ -64,49 +66,49 @@ def _message_fields(record: logging.LogRecord) -> Json:
     return fields
 
 
-def request_lines(records: list[Record]) -> bytes:
+def request_lines(logs: list[AccessLog], replica_errors: bool = False) -> bytes:
+    """The log's lines for these requests."""
     clock_offset = time.time() - time.monotonic()
-    return b"".join([_encode(_request_fields(record, clock_offset)) for record in records])
+    return b"".join([_encode(request_fields(log, clock_offset, replica_errors)) for log in logs])
 
 
-def _request_fields(record: Record, clock_offset: float) -> Json:
+def request_fields(log: AccessLog, clock_offset: float, replica_errors: bool) -> Json:
+    """A request's line. With `replica_errors` it has their own text, which may quote a prompt."""
+    generation = log.generation
     fields = {
-        "time": datetime.fromtimestamp(record.ended + clock_offset, UTC),
+        "time": datetime.fromtimestamp(log.ended + clock_offset, UTC),
         "level": "info",
         "message": "request",
-        "request_id": record.id[:_MAX_CLIENT_TEXT],
-        "route": record.route,
-        "model": record.model,
-        "key": record.key,
-        "status": record.status,
-        "stream": record.stream,
-        "backend": record.backend,
-        "cache": record.cache,
-        "duration_ms": _milliseconds(record.ended - record.started),
+        "request_id": log.id[:_MAX_CLIENT_TEXT],
+        "route": log.route,
+        "model": log.model,
+        "key": log.key,
+        "status": log.status,
+        "stream": log.stream,
+        "backend": generation.backend if generation else "",
+        "cache": log.cache,
+        "duration_ms": _milliseconds(log.ended - log.started),
     }
-    if record.stream and record.first_token:
-        fields["first_token_ms"] = _milliseconds(record.first_token - record.started)
-    if record.queued:
-        fields["queued_ms"] = _milliseconds(record.queued)
-    if usage := record.usage:
+    if log.stream and log.first_token:
+        fields["first_token_ms"] = _milliseconds(log.first_token - log.started)
+    if usage := log.tokens:
         fields["prompt_tokens"] = usage.prompt_tokens
         fields["completion_tokens"] = usage.completion_tokens
-    if record.finish_reason:
-        fields["finish_reason"] = record.finish_reason[:_MAX_CLIENT_TEXT]
-    if record.retries:
-        fields["retries"] = record.retries
-    if record.resumes:
-        fields["resumes"] = record.resumes
-    if record.fallback:
-        fields["fallback"] = record.fallback
-    if record.unstorable:
-        fields["unstorable"] = record.unstorable
-    if record.dropped:
-        names = record.dropped[:_MAX_DROPPED_NAMES]
-        fields["dropped"] = [name[:_MAX_CLIENT_TEXT] for name in names]
-    if record.traceparent:
-        fields["trace_id"] = record.traceparent[3:35]
-    if error := record.error:
+    if log.finish_reason:
+        fields["finish_reason"] = log.finish_reason[:_MAX_CLIENT_TEXT]
+    if generation:
+        if log.own_generation:
+            _add_generation(fields, generation)
+        if generation.fallback:
+            fields["fallback"] = generation.fallback
+        # `backend` tells all there is to tell of a single attempt that went well.
+        if generation.attempts and (len(generation.attempts) > 1 or generation.attempts[0].error):
+            fields["attempts"] = attempt_list(generation, replica_errors)
+    if dropped := log.all_dropped:
+        fields["dropped"] = [name[:_MAX_CLIENT_TEXT] for name in dropped[:_MAX_DROPPED_NAMES]]
+    if log.traceparent:
+        fields["trace_id"] = log.traceparent[3:35]
+    if error := log.error:
         # Not its message, in which a replica or a template may quote the prompt.
         fields["error"] = error_code(error)
         if error.param:
@@ -114,6 +116,38 @@ def _request_fields(record: Record, clock_offset: float) -> Json:
         if error.status >= 500:
             fields["level"] = "error"
     return fields
+
+
+def attempt_list(generation: GenerationStats, replica_errors: bool) -> list[Json]:
+    """A generation's attempts, in order. Of a wide fan-out, the failed ones are kept first."""
+    attempts = generation.attempts
+    if len(attempts) > _MAX_ATTEMPTS:
+        attempts = sorted(attempts, key=lambda attempt: not attempt.error)[:_MAX_ATTEMPTS]
+        attempts.sort(key=lambda attempt: attempt.started)
+    return [_attempt_fields(attempt, generation.model, replica_errors) for attempt in attempts]
+
+
+def _attempt_fields(attempt: AttemptStats, asked: str, replica_errors: bool) -> Json:
+    fields: Json = {
+        "replica": attempt.replica,
+        "status": attempt.status or None,
+        "error": (attempt.detail if replica_errors else attempt.error) or None,
+        "duration_ms": _milliseconds((attempt.ended or time.monotonic()) - attempt.started),
+    }
+    return fields if attempt.model == asked else fields | {"model": attempt.model}
+
+
+def _add_generation(fields: Json, generation: GenerationStats) -> None:
+    if generation.estimated:
+        fields["tokens_estimated"] = True
+    if generation.queued:
+        fields["queued_ms"] = _milliseconds(generation.queued)
+    if generation.retries:
+        fields["retries"] = generation.retries
+    if generation.resumes:
+        fields["resumes"] = generation.resumes
+    if generation.unstorable:
+        fields["unstorable"] = generation.unstorable
 
 
 def _milliseconds(seconds: float) -> float:

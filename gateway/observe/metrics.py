@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import get_args
 
+from gateway.core.access_log import AccessLog, CacheStatus
 from gateway.core.errors import GatewayError
 from gateway.core.parameters import Json
-from gateway.core.record import CacheStatus, Record
+from gateway.core.stats import GenerationStats
 
 Labels = tuple[str | int, ...]
 
@@ -27,6 +28,8 @@ def error_code(error: GatewayError) -> str:
 
 
 class Counter:
+    """A count for each set of labels."""
+
     def __init__(self, description: str, *labels: str) -> None:
         self.description = description
         self.labels = labels
@@ -48,7 +51,7 @@ class Counter:
 
 
 class Histogram:
-    """A row holds the count in each bucket, the count beyond the last bound, and the sum."""
+    """A histogram. A row holds each bucket's count, that beyond the last bound, and the sum."""
 
     def __init__(self, description: str, bounds: tuple[float, ...], *labels: str) -> None:
         self.description = description
@@ -75,12 +78,14 @@ class Histogram:
 
 
 class Metrics:
-    """Each attribute is exposed as the metric of that name."""
+    """One worker's counts. Each counter and histogram is exposed as the metric of its name."""
 
     def __init__(self) -> None:
         self.requests = Counter("Finished requests.", "model", "route", "key", "status")
         self.errors = Counter("Requests that failed, in mid-stream too.", "model", "route", "code")
-        self.tokens = Counter("Tokens in answered requests.", "model", "key", "type", "source")
+        self.tokens = Counter(
+            "Tokens, by the model that gave them.", "model", "key", "type", "source"
+        )
         self.cache_requests = Counter("Requests by what the cache did.", "model", "result")
         self.retries = Counter("Attempts repeated before the answer began.", "model")
         self.resumes = Counter("Broken streams continued by another attempt.", "model")
@@ -98,10 +103,9 @@ class Metrics:
         self.queue_wait_seconds = Histogram(
             "The wait for a free replica, of requests that had to wait.", SECONDS, "model"
         )
-
-    @property
-    def families(self) -> dict[str, Counter | Histogram]:
-        return vars(self)
+        self.families: dict[str, Counter | Histogram] = dict(vars(self))
+        # The generations under way, and how many of their tokens are counted.
+        self._running: dict[GenerationStats, int] = {}
 
     def expect(self, model: str) -> None:
         """Start a model's rare events at zero: Prometheus sees no rise in a series' first value."""
@@ -110,46 +114,69 @@ class Metrics:
         for result in get_args(CacheStatus):
             self.cache_requests.values[model, result] += 0
 
-    def count(self, record: Record) -> None:
-        model = record.model
-        self.requests.values[model, record.route, record.key, record.status] += 1
-        self.request_duration_seconds.observe((model, record.route), record.ended - record.started)
-        if record.error:
-            self.errors.values[model, record.route, error_code(record.error)] += 1
+    def count(self, log: AccessLog) -> None:
+        """Count a finished request. What replicas did for it is its generation's to report."""
+        model = log.model
+        self.requests.values[model, log.route, log.key, log.status] += 1
+        self.request_duration_seconds.observe((model, log.route), log.ended - log.started)
+        if log.error:
+            self.errors.values[model, log.route, error_code(log.error)] += 1
         if model:
-            self.cache_requests.values[model, record.cache] += 1
-        if usage := record.usage:
-            source = "cache" if record.cache in ("hit", "coalesced") else "replica"
-            if record.cached_tokens:
-                self.tokens.values[model, record.key, "prompt", "cache"] += record.cached_tokens
-            if (prompt := usage.prompt_tokens - record.cached_tokens) > 0:
-                self.tokens.values[model, record.key, "prompt", source] += prompt
-            if (completion := usage.completion_tokens) > 0:
-                self.tokens.values[model, record.key, "completion", source] += completion
-        if record.stream and record.first_token:
-            self._count_stream(record)
-        if record.queued:
-            self.queue_wait_seconds.observe((model,), record.queued)
-        if record.retries:
-            self.retries.values[model,] += record.retries
-        if record.resumes:
-            self.resumes.values[model,] += record.resumes
-        if record.unstorable == "fallback":
-            self.fallbacks.values[model,] += 1
-        elif record.unstorable == "damaged":
-            self.damaged_streams.values[model,] += 1
+            self.cache_requests.values[model, log.cache] += 1
+        if log.usage and log.cache in ("hit", "coalesced"):
+            model = (log.generation and log.generation.fallback) or model
+            self._count_tokens(model, log.key, "prompt", "cache", log.usage.prompt_tokens)
+            self._count_tokens(model, log.key, "completion", "cache", log.usage.completion_tokens)
+        elif log.cached_tokens:
+            self._count_tokens(model, log.key, "prompt", "cache", log.cached_tokens)
+        if log.stream and log.first_token:
+            self._count_stream(log)
 
-    def _count_stream(self, record: Record) -> None:
-        labels = (record.model,)
-        self.time_to_first_token_seconds.observe(labels, record.first_token - record.started)
-        gaps = record.usage.completion_tokens - 1 if record.usage else 0
-        # A replayed answer, or one that ended in a timeout, says nothing of the model's pace.
-        if gaps > 0 and record.cache not in ("hit", "coalesced") and not record.error:
-            gap = (record.ended - record.first_token) / gaps
-            self.time_between_tokens_seconds.observe(labels, gap)
+    def generation_started(self, stats: GenerationStats) -> None:
+        self._running[stats] = 0
+
+    def generation_ended(self, stats: GenerationStats) -> None:
+        counted, stats.progress = self._running.pop(stats), None
+        if usage := stats.usage:
+            model, key = stats.fallback or stats.model, stats.key
+            self._count_tokens(model, key, "prompt", "replica", usage.prompt_tokens)
+            rest = usage.completion_tokens - counted
+            self._count_tokens(model, key, "completion", "replica", rest)
+        labels = (stats.model,)
+        if stats.queued:
+            self.queue_wait_seconds.observe(labels, stats.queued)
+        if stats.retries:
+            self.retries.values[labels] += stats.retries
+        if stats.resumes:
+            self.resumes.values[labels] += stats.resumes
+        if stats.unstorable == "fallback":
+            self.fallbacks.values[labels] += 1
+        elif stats.unstorable == "damaged":
+            self.damaged_streams.values[labels] += 1
 
     def dump(self) -> Json:
+        self._count_progress()
         return {name: family.dump() for name, family in self.families.items()}
+
+    def _count_progress(self) -> None:
+        """Count the tokens of answers under way, so that a long one is a rate and not a spike."""
+        for stats, counted in self._running.items():
+            if stats.progress and (new := stats.progress() - counted) > 0:
+                self._running[stats] += new
+                model = stats.fallback or stats.model
+                self._count_tokens(model, stats.key, "completion", "replica", new)
+
+    def _count_tokens(self, model: str, key: str, kind: str, source: str, count: int) -> None:
+        if count > 0:
+            self.tokens.values[model, key, kind, source] += count
+
+    def _count_stream(self, log: AccessLog) -> None:
+        labels = (log.model,)
+        self.time_to_first_token_seconds.observe(labels, log.first_token - log.started)
+        gaps = log.usage.completion_tokens - 1 if log.usage else 0
+        # A replayed answer, or one that ended in a timeout, says nothing of the model's pace.
+        if gaps > 0 and log.cache not in ("hit", "coalesced") and not log.error:
+            self.time_between_tokens_seconds.observe(labels, (log.ended - log.first_token) / gaps)
 
     def merge(self, dumped: Json) -> None:
         for name, family in self.families.items():

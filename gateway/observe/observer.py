@@ -1,4 +1,4 @@
-"""Takes each request's record to the metrics, the log and the trace."""
+"""Takes each finished request to the metrics, the log and the trace."""
 
 import asyncio
 from collections.abc import Callable
@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, get_args
 
 from gateway.config.observe import TracingConfig
 from gateway.config.schema import Config
+from gateway.core.access_log import AccessLog, CacheStatus
 from gateway.core.parameters import Json
-from gateway.core.record import CacheStatus, Record
 from gateway.observe.exposition import expose
 from gateway.observe.logs import request_lines
 from gateway.observe.merge import ServerView, merge
@@ -19,7 +19,7 @@ from gateway.observe.workers import Snapshot, Workers
 if TYPE_CHECKING:
     from gateway.observe.tracing import Tracer
 
-# Records are handled in batches, which share one timer, one write and warm CPU caches.
+# Requests are handled in batches, which share one timer, one write and warm CPU caches.
 _BATCH_DELAY = 0.05
 _BATCH_SIZE = 256
 
@@ -41,7 +41,7 @@ def check_tracing(config: TracingConfig) -> None:
 
 
 class Observer:
-    """One for each worker, living across reloads.
+    """One worker's metrics, log and traces. It lives across reloads.
 
     `status` reports the worker's present state. `run_folder` is a folder that the workers of one
     server share, or None if there is only one.
@@ -54,9 +54,9 @@ class Observer:
         self._earlier_edits = {"reloads": 0, "failures": 0}
         self._counted_refusal: str | None = None
         self._output = standard_output()
-        self._metrics = Metrics()
+        self.counts = Metrics()
         self._in_flight = 0
-        self._batch: list[Record] = []
+        self._batch: list[AccessLog] = []
         self._timer: asyncio.TimerHandle | None = None
         self._tracer: Tracer | None = None
         self.configure(config)
@@ -71,9 +71,9 @@ class Observer:
             self._tracer.move(endpoint)
         self._settle()
         self._tracing = bool(endpoint)
-        self._logging = config.log.requests
+        self._log_config = config.log
         for model in config.models:
-            self._metrics.expect(model)
+            self.counts.expect(model)
 
     async def start(self) -> None:
         if self._run_folder is None:
@@ -98,22 +98,22 @@ class Observer:
             await asyncio.to_thread(self._tracer.close)
         await asyncio.to_thread(self._output.flush)
 
-    def started(self, record: Record) -> None:
-        """With tracing on, `record.traceparent` becomes the one to send upstream."""
+    def started(self, log: AccessLog) -> None:
+        """With tracing on, `log.traceparent` becomes the one to send upstream."""
         self._in_flight += 1
         if self._tracer and self._tracing:
-            self._tracer.start(record)
+            self._tracer.start(log)
 
-    def finished(self, record: Record) -> None:
-        """Once for each started record, which must not change afterwards."""
+    def finished(self, log: AccessLog) -> None:
+        """Once for each started log, which must not change afterwards."""
         self._in_flight -= 1
-        self._batch.append(record)
+        self._batch.append(log)
         if self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(_BATCH_DELAY, self._settle)
         elif len(self._batch) >= _BATCH_SIZE:
             self._settle()
         if self._tracer:
-            self._tracer.end(record)
+            self._tracer.end(log)
 
     async def metrics(self) -> tuple[bytes, str]:
         """The body and content type of `/metrics`."""
@@ -133,10 +133,10 @@ class Observer:
             return
         self._timer.cancel()
         batch, self._batch, self._timer = self._batch, [], None
-        for record in batch:
-            self._metrics.count(record)
-        if self._logging:
-            self._output.write(request_lines(batch))
+        for log in batch:
+            self.counts.count(log)
+        if self._log_config.requests:
+            self._output.write(request_lines(batch, self._log_config.replica_errors))
 
     def _snapshot(self) -> Snapshot:
         self._settle()
@@ -148,7 +148,7 @@ class Observer:
             self._counted_refusal = None
         edits = {name: config[name] + count for name, count in self._earlier_edits.items()}
         status = status | {"config": config | edits}
-        return Snapshot(status, self._metrics.dump(), self._in_flight, self._output.dropped)
+        return Snapshot(status, self.counts.dump(), self._in_flight, self._output.dropped)
 
     async def _view(self) -> ServerView:
         return merge(await self._workers.everyone() if self._workers else [self._snapshot()])

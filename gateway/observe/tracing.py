@@ -11,8 +11,9 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, Spa
 from opentelemetry.trace import Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from gateway.core.access_log import AccessLog
 from gateway.core.parameters import Json
-from gateway.core.record import Record
+from gateway.observe.logs import attempt_list
 from gateway.observe.metrics import error_code
 
 _NAME = "inference-gateway"
@@ -27,6 +28,8 @@ _CLOSE_TIMEOUT = 3.0
 
 
 class Tracer:
+    """Makes the spans, and sends them to a collector in batches."""
+
     def __init__(self, endpoint: str) -> None:
         self._exporter = _MovableExporter(endpoint)
         # The variables, such as OTEL_SERVICE_NAME, come last so that they win.
@@ -39,32 +42,37 @@ class Tracer:
         self._provider.add_span_processor(BatchSpanProcessor(self._exporter))
         self._tracer = self._provider.get_tracer("gateway")
         self._propagator = TraceContextTextMapPropagator()
-        self._open: dict[int, Span] = {}  # By the record's identity: clients may repeat an id.
+        self._open: dict[int, Span] = {}  # By the log's identity: clients may repeat an id.
 
     def move(self, endpoint: str) -> None:
         self._exporter.endpoint = endpoint
 
-    def start(self, record: Record) -> None:
-        parent = self._propagator.extract({"traceparent": record.traceparent or ""})
-        span = self._open[id(record)] = self._tracer.start_span(
-            record.route, parent, SpanKind.CLIENT, start_time=_wall_clock(record.started)
+    def start(self, log: AccessLog) -> None:
+        parent = self._propagator.extract({"traceparent": log.traceparent or ""})
+        span = self._open[id(log)] = self._tracer.start_span(
+            log.route, parent, SpanKind.CLIENT, start_time=_wall_clock(log.started)
         )
         context = span.get_span_context()
         if context.is_valid:
-            record.traceparent = (
+            log.traceparent = (
                 f"00-{context.trace_id:032x}-{context.span_id:016x}-{context.trace_flags:02x}"
             )
 
-    def end(self, record: Record) -> None:
-        span = self._open.pop(id(record), None)
+    def end(self, log: AccessLog) -> None:
+        span = self._open.pop(id(log), None)
         if span is None or not span.is_recording():
             return
-        operation = _OPERATIONS.get(record.route, record.route)
-        span.update_name(f"{operation} {record.model}".rstrip())
-        span.set_attributes(_attributes(record, operation))
-        if record.error:
+        operation = _OPERATIONS.get(log.route, log.route)
+        span.update_name(f"{operation} {log.model}".rstrip())
+        span.set_attributes(_attributes(log, operation))
+        for attempt in attempt_list(log.generation, False) if log.generation else ():
+            told = {
+                f"gateway.{name}": value for name, value in attempt.items() if value is not None
+            }
+            span.add_event("attempt", told)
+        if log.error:
             span.set_status(StatusCode.ERROR)
-        span.end(_wall_clock(record.ended))
+        span.end(_wall_clock(log.ended))
 
     def close(self) -> None:
         """Send what is left. A collector that is down delays the exit only briefly."""
@@ -94,32 +102,31 @@ class _MovableExporter(SpanExporter):
         self._exporter.shutdown()  # type: ignore[no-untyped-call]
 
 
-def _attributes(record: Record, operation: str) -> Json:
-    usage = record.usage
-    first_token = record.first_token if record.stream else 0
+def _attributes(log: AccessLog, operation: str) -> Json:
+    usage, own = log.tokens, log.own_generation
+    fallback = log.generation.fallback if log.generation else ""
+    first_token = log.first_token if log.stream else 0
     attributes = {
         "gen_ai.operation.name": operation,
         "gen_ai.provider.name": _NAME,
-        "gen_ai.request.model": record.model,
-        "gen_ai.request.stream": record.stream,
-        "gen_ai.response.model": record.fallback or (record.finish_reason and record.model),
-        "gen_ai.response.finish_reasons": [record.finish_reason] if record.finish_reason else None,
-        "gen_ai.response.time_to_first_chunk": first_token - record.started
-        if first_token
-        else None,
+        "gen_ai.request.model": log.model,
+        "gen_ai.request.stream": log.stream,
+        "gen_ai.response.model": fallback or (log.finish_reason and log.model),
+        "gen_ai.response.finish_reasons": [log.finish_reason] if log.finish_reason else None,
+        "gen_ai.response.time_to_first_chunk": first_token - log.started if first_token else None,
         "gen_ai.usage.input_tokens": usage and usage.prompt_tokens,
         "gen_ai.usage.output_tokens": usage and usage.completion_tokens,
-        "error.type": record.error and error_code(record.error),
-        "http.response.status_code": record.status,
-        "gateway.request_id": record.id.encode(errors="replace").decode(),
-        "gateway.route": record.route,
-        "gateway.key": record.key,
-        "gateway.backend": record.backend,
-        "gateway.fallback": record.fallback,
-        "gateway.cache": record.cache,
-        "gateway.retries": record.retries,
-        "gateway.resumes": record.resumes,
-        "gateway.queue_wait": record.queued,
+        "error.type": log.error and error_code(log.error),
+        "http.response.status_code": log.status,
+        "gateway.request_id": log.id.encode(errors="replace").decode(),
+        "gateway.route": log.route,
+        "gateway.key": log.key,
+        "gateway.backend": log.generation and log.generation.backend,
+        "gateway.fallback": fallback,
+        "gateway.cache": log.cache,
+        "gateway.retries": own.retries if own else 0,
+        "gateway.resumes": own.resumes if own else 0,
+        "gateway.queue_wait": own.queued if own else 0.0,
     }
     return {name: value for name, value in attributes.items() if value not in (None, "")}
 

@@ -4,7 +4,7 @@ import math
 import random
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import lru_cache
 from urllib.parse import parse_qsl, quote
 
@@ -13,15 +13,18 @@ from starlette.types import Receive, Scope
 
 from gateway.access import Caller
 from gateway.cache import CacheControl
-from gateway.core.errors import GatewayError, Unauthorized, WrongMethod
+from gateway.core.access_log import AccessLog
+from gateway.core.errors import GatewayError, InvalidRequest, Unauthorized, WrongMethod
 from gateway.core.parameters import Json
-from gateway.core.record import Record
 from gateway.fronts.parsing import parse_object
+from gateway.pipeline.lifecycle import Lifecycle, Operation
 from gateway.service import Service
 from gateway.web.body import decompress, receive_body, too_large
 from gateway.web.writer import Headers, ResponseWriter
 
 JSON = b"application/json"
+# These keep proxies in front from buffering or compressing a stream.
+STREAM_HEADERS = [(b"cache-control", b"no-cache, no-transform"), (b"x-accel-buffering", b"no")]
 
 _REQUEST_ID = re.compile(rb"[ -~]{1,256}")
 _TRACEPARENT = re.compile(rb"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}[!-~]{0,200}")
@@ -30,12 +33,14 @@ _MAX_DROPPED_BYTES = 2000
 
 
 class HttpCall:
+    """A request's headers and body, and the way to respond to it."""
+
     __slots__ = (
         "_error_event",
         "_receive",
         "caller",
         "headers",
-        "record",
+        "log",
         "runtime",
         "scope",
         "service",
@@ -59,7 +64,7 @@ class HttpCall:
         self._receive = receive
         self._error_event: Callable[[GatewayError], bytes] | None = None
         request_id = _checked(self.headers.get(b"x-request-id"), _REQUEST_ID)
-        self.record = Record(
+        self.log = AccessLog(
             request_id or f"{random.getrandbits(64):016x}",
             route,
             time.monotonic(),
@@ -101,6 +106,19 @@ class HttpCall:
     async def json(self) -> Json:
         return parse_object(await self.body(), self.runtime.config.limits)
 
+    def model_name(self, given: object) -> str:
+        """The name of the model. vLLM's clients leave it out, which will do where there is one."""
+        if given is None and len(self.runtime.models) == 1:
+            return next(iter(self.runtime.models))
+        if not isinstance(given, str):
+            problem = "is required" if given is None else "must be a string"
+            raise InvalidRequest(f"'model' {problem}.", param="model")
+        return given
+
+    def serve(self, operation: Operation) -> Awaitable[None]:
+        """Take the request through the pipeline."""
+        return Lifecycle(self.runtime, operation, self.log).run(self.caller)
+
     def respond(
         self,
         body: bytes,
@@ -108,7 +126,7 @@ class HttpCall:
         content_type: bytes = JSON,
         extra: Headers | None = None,
     ) -> None:
-        self.record.status = status
+        self.log.status = status
         self.writer.respond(status, self._response_headers(content_type, extra), body)
 
     def respond_json(self, value: object, status: int = 200) -> None:
@@ -121,11 +139,11 @@ class HttpCall:
         error_event: Callable[[GatewayError], bytes] | None,
     ) -> None:
         """Go on with `writer`. A failure from now on is an `error_event`, or a cut connection."""
-        self.streaming, self._error_event, self.record.status = True, error_event, 200
+        self.streaming, self._error_event, self.log.status = True, error_event, 200
         self.writer.start(200, self._response_headers(content_type, extra))
 
     def fail(self, error: GatewayError, error_body: Callable[[GatewayError], Json]) -> None:
-        self.record.error = error
+        self.log.error = error
         if self._error_event:
             self.writer.end(self._error_event(error))
         elif self.streaming:
@@ -134,18 +152,18 @@ class HttpCall:
             self.respond(orjson.dumps(error_body(error)), error.status, JSON, _advice(error))
 
     def _response_headers(self, content_type: bytes, extra: Headers | None) -> Headers:
-        record = self.record
-        headers = [(b"content-type", content_type), (b"x-request-id", record.id.encode())]
+        log, generation = self.log, self.log.generation
+        headers = [(b"content-type", content_type), (b"x-request-id", log.id.encode())]
         if self.speaks_anthropic:
-            headers.append((b"request-id", record.id.encode()))
-        if record.model:
-            headers.append((b"x-gateway-cache", record.cache.encode()))
-        if record.backend:
-            headers.append((b"x-gateway-backend", _own_name(record.backend)))
-        if record.fallback:
-            headers.append((b"x-gateway-fallback", _own_name(record.fallback)))
-        if record.dropped:
-            headers.append((b"x-gateway-dropped", _field_names(record.dropped)))
+            headers.append((b"request-id", log.id.encode()))
+        if log.model:
+            headers.append((b"x-gateway-cache", log.cache.encode()))
+        if generation and generation.backend:
+            headers.append((b"x-gateway-backend", _own_name(generation.backend)))
+        if generation and generation.fallback:
+            headers.append((b"x-gateway-fallback", _own_name(generation.fallback)))
+        if dropped := log.all_dropped:
+            headers.append((b"x-gateway-dropped", _field_names(dropped)))
         return headers + extra if extra else headers
 
 

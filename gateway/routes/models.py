@@ -5,14 +5,14 @@ from datetime import UTC, datetime
 from gateway.core.errors import Unavailable
 from gateway.core.parameters import Json
 from gateway.fronts import triton
-from gateway.generation.model import Model
+from gateway.models.model import Model
 from gateway.routes.call import HttpCall
 from gateway.routes.route import GET, Route, with_and_without_v1
 
 
 async def _list(call: HttpCall) -> None:
     await call.runtime.until_probed()
-    names = call.runtime.names(call.caller)
+    names = call.runtime.catalog.names(call.caller)
     listing: Json = {"object": "list", "data": [_entry(call, *item) for item in names.items()]}
     if call.speaks_anthropic:
         first, last = next(iter(names), None), next(reversed(names), None)
@@ -79,7 +79,7 @@ async def _triton_ready(call: HttpCall) -> None:
 
 async def _named_in_path(call: HttpCall) -> tuple[str, Model]:
     name = call.path_parameter("model")
-    model, _ = await call.runtime.find(name, call.caller)
+    model = (await call.runtime.catalog.find(name, call.caller)).model
     await model.probed.wait()
     return name, model
 

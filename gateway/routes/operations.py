@@ -3,8 +3,8 @@
 from functools import partial
 
 from gateway.core.errors import InvalidRequest, ModelNotFound
-from gateway.explaining import decode_any, explain
 from gateway.observe.page import admin_page
+from gateway.pipeline.explaining import decode_any, explain
 from gateway.routes.call import HttpCall
 from gateway.routes.route import GET, POST, Route
 

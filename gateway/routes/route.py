@@ -1,4 +1,4 @@
-"""Runs a route as an ASGI application: its key, its errors and its record."""
+"""Runs a route as an ASGI application: its key, its errors and its access log."""
 
 import asyncio
 import logging
@@ -28,6 +28,8 @@ CLIENT_LEFT = 499
 
 @dataclass(frozen=True, slots=True)
 class Route:
+    """Some paths, and what serves them."""
+
     name: str  # In logs, metrics and spans.
     paths: tuple[str, ...]  # In Starlette's notation.
     handler: Callable[[HttpCall], Awaitable[None]]
@@ -38,10 +40,13 @@ class Route:
 
 
 def with_and_without_v1(path: str) -> tuple[str, str]:
+    """Both forms of a path, since base URLs are written with and without `/v1`."""
     return f"/v1{path}", path
 
 
 class RouteApp:
+    """A route as an ASGI application."""
+
     def __init__(self, route: Route, service: Service) -> None:
         self._route = route
         self._service = service
@@ -50,29 +55,29 @@ class RouteApp:
         route, service = self._route, self._service
         writer = scope.get(WRITER) or AsgiWriter(receive, send)
         call = HttpCall(service, route.name, scope, receive, writer)
-        record = call.record
+        log = call.log
         if route.observed:
-            service.observer.started(record)
+            service.observer.started(log)
         try:
             self._let_in(call)
             await route.handler(call)
         except GatewayError as error:
             call.fail(_without_frames(error), self._error_shape(call))
         except ClientLeft:
-            record.status = CLIENT_LEFT
+            log.status = CLIENT_LEFT
         except asyncio.CancelledError:
             if not writer.left:
                 call.fail(Unavailable("The gateway is shutting down."), route.error_body)
                 raise
-            record.status = CLIENT_LEFT
+            log.status = CLIENT_LEFT
         except Exception:
-            logger.exception("The request %s failed unexpectedly.", record.id)
-            message = f"The gateway failed unexpectedly. Its log tells why, under {record.id}."
+            logger.exception("The request %s failed unexpectedly.", log.id)
+            message = f"The gateway failed unexpectedly. Its log tells why, under {log.id}."
             call.fail(GatewayError(message), route.error_body)
         finally:
-            record.ended = time.monotonic()
+            log.ended = time.monotonic()
             if route.observed:
-                service.observer.finished(record)
+                service.observer.finished(log)
             if type(writer) is AsgiWriter:
                 await writer.close()
 
@@ -85,7 +90,7 @@ class RouteApp:
         route, access = self._route, call.runtime.access
         if route.needs != "nothing":
             call.caller = access.identify(call.headers)
-            call.record.key = call.caller.name
+            call.log.key = call.caller.name
         if route.needs == "admin":
             client = call.scope.get("client")
             access.require_admin(call.headers, client[0] if client else None)
@@ -94,6 +99,6 @@ class RouteApp:
 
 
 def _without_frames(error: GatewayError) -> GatewayError:
-    """The record keeps the error, and its frames would keep the whole request alive."""
+    """The access log keeps the error, and its frames would keep the whole request alive."""
     error.__context__ = error.__cause__ = None
     return error.with_traceback(None)

@@ -1,38 +1,117 @@
 """The routes that generate text, in every front's API."""
 
+import asyncio
+import time
 from functools import partial
 
-from gateway import pipeline
-from gateway.core.record import Record
+from gateway.core.events import Backpressure, Event, Finish, Usage
+from gateway.core.reply import collect
 from gateway.fronts import chat, completions, messages, responses, triton
-from gateway.fronts.base import Front
-from gateway.routes.admission import BYTES_A_TOKEN
-from gateway.routes.answers import StreamedAnswer, WholeAnswer
-from gateway.routes.call import HttpCall
+from gateway.fronts.base import Encoder, Front
+from gateway.pipeline.text import TextOperation
+from gateway.routes.call import STREAM_HEADERS, HttpCall
 from gateway.routes.route import Route, with_and_without_v1
+
+_EVENT_STREAM = b"text/event-stream; charset=utf-8"
 
 
 async def _generate(front: Front, call: HttpCall) -> None:
     request, encoder = front.decode(await call.json())
     request.size = call.size
-    record, caller = call.record, call.caller
-    record.stream = request.stream
+    call.log.stream, call.log.dropped = request.stream, request.dropped
     sink = StreamedAnswer(call, encoder) if request.stream else WholeAnswer(call, encoder)
     try:
-        await pipeline.answer(call.runtime, caller, request, call.cache_control, record, sink)
+        await call.serve(
+            TextOperation(request, call.runtime.config.limits, sink, call.cache_control)
+        )
         sink.finish()
     finally:
-        if caller.limited:
-            caller.spend(_tokens_used(record, call.size, sink.pieces))
         sink.close()
 
 
-def _tokens_used(record: Record, size: int, pieces: int) -> int:
-    """Estimated where there is no usage, or leaving before the end would get round the limit."""
-    if record.usage:
-        return record.usage.prompt_tokens + record.usage.completion_tokens
-    was_worked_on = pieces or (record.backend and record.error is None)
-    return size // BYTES_A_TOKEN + pieces if was_worked_on else 0
+class WholeAnswer:
+    """A sink that collects the events, and responds once."""
+
+    __slots__ = ("_call", "_encoder", "_events")
+
+    def __init__(self, call: HttpCall, encoder: Encoder) -> None:
+        self._call = call
+        self._encoder = encoder
+        self._events: list[Event] = []
+
+    def write(self, events: list[Event]) -> Backpressure:
+        self._events += events
+        return None
+
+    def finish(self) -> None:
+        reply, log = collect(self._events), self._call.log
+        log.usage = reply.usage
+        for event in self._events:
+            if type(event) is Finish:
+                log.finish_reason = event.reason
+        self._call.respond(self._encoder.whole(reply))
+
+    def close(self) -> None:
+        self._events = []
+
+
+class StreamedAnswer:
+    """A sink that writes server-sent events.
+
+    Nothing is sent before the first events or heartbeat, so errors until then are statuses.
+    """
+
+    __slots__ = ("_call", "_encoder", "_interval", "_last_write", "_log", "_timer")
+
+    def __init__(self, call: HttpCall, encoder: Encoder) -> None:
+        self._call = call
+        self._log = call.log
+        self._encoder = encoder
+        self._interval = call.runtime.config.server.heartbeat
+        self._last_write = call.log.started
+        self._timer = asyncio.get_running_loop().call_later(self._interval, self._on_timer)
+
+    def write(self, events: list[Event]) -> Backpressure:
+        log = self._log
+        if not log.first_token:
+            log.first_token = time.monotonic()
+        for event in events:
+            if type(event) is Finish:
+                log.finish_reason = event.reason
+            elif type(event) is Usage:
+                log.usage = event
+        data = self._encoder.feed(events)
+        return self._send(data) if data else None
+
+    def finish(self) -> None:
+        self._start()
+        self._call.writer.end(self._encoder.finish())
+
+    def close(self) -> None:
+        self._timer.cancel()
+
+    def _start(self) -> None:
+        if not self._call.streaming:
+            self._call.start_stream(_EVENT_STREAM, STREAM_HEADERS, self._encoder.fail)
+
+    def _send(self, data: bytes) -> Backpressure:
+        call = self._call
+        if not call.streaming:
+            self._start()
+        self._last_write = time.monotonic()
+        return call.writer.write(data)
+
+    def _on_timer(self) -> None:
+        pause = self._last_write + self._interval - time.monotonic()
+        if pause <= 0:
+            pause = self._interval
+            # A queued request may still end as a 429, which a client can act on.
+            generation = self._log.generation
+            if self._call.streaming or not (generation and generation.waiting):
+                self._send(self._encoder.heartbeat())
+            else:
+                pause = min(pause, 1.0)
+        self._timer = asyncio.get_running_loop().call_later(pause, self._on_timer)
 
 
 def _route(name: str, path: str, front: Front) -> Route:

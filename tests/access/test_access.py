@@ -58,9 +58,9 @@ def test_a_key_file_is_read_anew_by_a_reload(tmp_path, encoding):
     file = tmp_path / "key"
     keys = [KeyConfig(name="team", key_file=file)]
     file.write_text("old\r\n", encoding)
-    before = Access(keys, None)
+    assert Access(keys, None).identify(headers(x_api_key="old")).name == "team"
     file.write_text("new\r\n", encoding)
-    access = Access(keys, None, before)
+    access = Access(keys, None)
     assert access.identify(headers(x_api_key="new")).name == "team"
     with pytest.raises(Unauthorized):
         access.identify(headers(x_api_key="old"))

@@ -14,8 +14,8 @@ from tests.support.cache import until
 from tests.support.redis import RedisServer
 
 
-def access_with(link=None, previous=None, name="team", **limits):
-    return Access([KeyConfig(name=name, key="k", **limits)], link, previous)
+def access_with(link=None, meters=None, name="team", **limits):
+    return Access([KeyConfig(name=name, key="k", **limits)], link, meters)
 
 
 def caller_of(access):
@@ -84,9 +84,10 @@ def test_a_window_tells_exactly_when_there_is_room():
 
 
 async def test_requests_are_limited_across_a_reload():
-    access = access_with(requests_per_minute=3)
+    meters = {}
+    access = access_with(None, meters, requests_per_minute=3)
     assert await admitted([caller_of(access)] * 5) == 3
-    caller = caller_of(access_with(None, access, requests_per_minute=4))
+    caller = caller_of(access_with(None, meters, requests_per_minute=4))
     await caller.admit()
     with pytest.raises(RateLimited, match="4 requests per minute") as raised:
         await caller.admit()

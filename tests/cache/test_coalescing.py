@@ -23,7 +23,7 @@ async def test_fifty_requests_make_one_generation(ask, backend):
     for follower in clients[1:]:
         await follower.joined()
     generation = await backend.started()
-    generation.record.dropped = ("top_a",)
+    generation.stats.dropped = ("top_a",)
     generation.finish("Hello")
     results = [(await client).result for client in clients]
     assert results == [("miss", "Hello")] + [("coalesced", "Hello")] * 49
@@ -190,10 +190,10 @@ async def test_damaged_text_never_reaches_an_unstreamed_follower(ask, backend, n
     first = await backend.started()
     streaming = await ask().joined()
     whole = [await ask(stream=False).joined() for _ in range(3)]
-    first.record.unstorable = "damaged" if noticed_early else None
+    first.stats.unstorable = "damaged" if noticed_early else None
     first.write([Text(0, "x\ufffd\ufffdy")])
     first.finish()
-    first.record.unstorable = "damaged"
+    first.stats.unstorable = "damaged"
     (await backend.started(2)).finish("x猫y")
     assert (await leader).text == (await streaming).text == "x\ufffd\ufffdy"
     assert [(await client).text for client in whole] == ["x猫y"] * 3
@@ -203,10 +203,10 @@ async def test_damaged_text_never_reaches_an_unstreamed_follower(ask, backend, n
 async def test_a_follower_counts_as_queued_while_its_leader_is(ask, backend):
     leader = ask()
     generation = await backend.started()
-    generation.record.waiting = True
+    generation.stats.waiting = True
     follower = ask()
-    await until(lambda: follower.record.queued_now)
-    generation.record.waiting = False
-    assert not follower.record.queued_now
+    await until(lambda: follower.log.generation and follower.log.generation.waiting)
+    generation.stats.waiting = False
+    assert not follower.log.generation.waiting
     generation.finish("x")
     assert (await follower).text == (await leader).text == "x"

@@ -23,7 +23,7 @@ async def test_every_answer_is_whole_and_nothing_is_left(new_worker, seed):
     async def request():
         topic = str(chance.randrange(12))
 
-        async def produce(record, sink):
+        async def produce(stats, sink):
             running.add(sink)
             try:
                 for word in words(topic):
@@ -48,7 +48,7 @@ async def test_every_answer_is_whole_and_nothing_is_left(new_worker, seed):
         (outcome,) = await asyncio.gather(client.task, return_exceptions=True)
         if outcome is None:
             assert (client.text, client.events[-2:]) == ("".join(words(topic)), END)
-            return client.record.cache
+            return client.log.cache
         assert isinstance(outcome, ReplicaError | asyncio.CancelledError)
         assert "".join(words(topic)).startswith(client.text)
         return None

@@ -109,7 +109,7 @@ async def test_a_hit_means_the_same_as_the_answer(middle, stream):
     model = model_of()
     await Client(model, Numbering(events))
     hit = await Client(model, Numbering(), stream=stream)
-    assert hit.record.cache == "hit"
+    assert hit.log.cache == "hit"
     assert meaning(hit.events) == meaning(events)
 
 

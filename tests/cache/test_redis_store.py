@@ -14,12 +14,12 @@ def model_on(link):
 
 
 @pytest.fixture
-def short_leases(monkeypatch):
-    monkeypatch.setattr(redis, "_LEASE_MS", 1000)
+def short_locks(monkeypatch):
+    monkeypatch.setattr(redis, "_LOCK_MS", 1000)
     monkeypatch.setattr(redis, "_RENEWAL_PAUSE", 0.05)
 
 
-async def test_instances_make_one_generation_however_long(connect, short_leases):
+async def test_instances_make_one_generation_however_long(connect, short_locks):
     one, two, backend = model_on(await connect()), model_on(await connect()), Backend()
     leader = Client(one, backend)
     generation = await backend.started()
@@ -32,7 +32,7 @@ async def test_instances_make_one_generation_however_long(connect, short_leases)
 
 
 @pytest.mark.parametrize("fate", ["dies", "fails", "is left", "is stuck"])
-async def test_a_leader_is_replaced(connect, short_leases, fate):
+async def test_a_leader_is_replaced(connect, short_locks, fate):
     link, backend = await connect(), Backend()
     leader = Client(model_on(link), backend)
     generation = await backend.started()
@@ -95,7 +95,7 @@ async def test_an_outage_fails_no_request_and_ends_by_itself(server, connect, fa
     with pytest.raises(Unavailable, match="Redis failed"):
         await cache.clear(None)
     getattr(server, cure)()
-    while (await Client(model, Numbering())).record.cache != "hit":
+    while (await Client(model, Numbering())).log.cache != "hit":
         await asyncio.sleep(0.02)
 
 
@@ -125,7 +125,7 @@ async def test_a_full_redis_still_serves_hits_and_can_be_cleared(server, connect
         generation.finish("x")
         await client
         assert (await Client(model, Numbering())).result == ("bypass", "answer 1")
-        assert (await Client(model, Numbering(), chat("earlier"))).record.cache == "hit"
+        assert (await Client(model, Numbering(), chat("earlier"))).log.cache == "hit"
         assert link.up and "maxmemory" in link.status()["last_error"]
         db.config_set("maxmemory", 0)
         db.set("someone else's", "x")

@@ -19,8 +19,8 @@ async def test_an_immediate_repeat_hits(cache, first_streams, second_streams):
 
 
 async def test_a_hit_names_the_backends_dropped_fields_and_its_own_fronts(cache):
-    async def produce(record, sink):
-        record.dropped += ("top_a",)
+    async def produce(stats, sink):
+        stats.dropped += ("top_a",)
         sink.write([Text(0, "x"), *END])
 
     model = model_of(cache)
@@ -39,7 +39,7 @@ async def test_a_hit_does_not_repeat_the_id(cache):
 
 
 async def test_a_cut_stream_is_not_stored(cache):
-    async def produce(record, sink):
+    async def produce(stats, sink):
         sink.write([Text(0, "par")])
         raise ReplicaError("cut")
 
@@ -58,9 +58,9 @@ async def test_an_unfinished_answer_is_not_stored(cache, events):
 
 @pytest.mark.parametrize("reason", ["resumed", "fallback", "damaged"])
 async def test_an_unstorable_answer_is_not_stored(cache, reason):
-    async def produce(record, sink):
+    async def produce(stats, sink):
         sink.write([Text(0, "x"), *END])
-        record.unstorable = reason
+        stats.unstorable = reason
 
     model = model_of(cache)
     assert (await Client(model, produce)).text == "x"
@@ -78,9 +78,9 @@ async def test_entries_expire_by_the_models_ttl(cache):
     brief, lasting = model_of(cache, cache={"ttl": "50ms"}), model_of(cache, "other")
     await Client(brief, Numbering())
     await Client(lasting, Numbering())
-    while (await Client(brief, Numbering())).record.cache == "hit":
+    while (await Client(brief, Numbering())).log.cache == "hit":
         await asyncio.sleep(0.02)
-    assert (await Client(lasting, Numbering())).record.cache == "hit"
+    assert (await Client(lasting, Numbering())).log.cache == "hit"
 
 
 async def test_cache_control(cache):
@@ -101,7 +101,7 @@ async def test_clearing_reaches_every_worker(new_worker):
     smol, other = model_of(two), model_of(two, "other")
 
     async def statuses():
-        return [(await Client(model, Numbering())).record.cache for model in (smol, other)]
+        return [(await Client(model, Numbering())).log.cache for model in (smol, other)]
 
     await statuses()
     assert await statuses() == ["hit", "hit"]
@@ -125,14 +125,14 @@ async def test_an_answer_begun_before_a_clear_is_neither_joined_nor_stored(cache
     assert (await Client(model, backend)).result == ("hit", "new")
 
 
-async def test_a_reload_keeps_entries_and_flights(store):
+async def test_a_reload_keeps_entries_and_generations(store):
     link = await store() if store else None
-    before, backend = Cache(CacheConfig(), link, None), Backend()
-    await Client(model_of(before), Numbering(), chat("earlier"))
-    leader = Client(model_of(before), backend)
+    cache, backend = Cache(CacheConfig(), link, None), Backend()
+    await Client(model_of(cache), Numbering(), chat("earlier"))
+    leader = Client(model_of(cache), backend)
     generation = await backend.started()
-    model = model_of(Cache(CacheConfig(ttl=60), link, None, before))
-    await before.close()
+    cache.configure(CacheConfig(ttl=60))
+    model = model_of(cache)
     follower = await Client(model, backend).joined()
     generation.finish("x")
     assert [(await leader).text, (await follower).text] == ["x", "x"]
@@ -147,8 +147,8 @@ async def test_memory_drops_the_least_recently_used():
         await Client(model, Numbering(), chat("favourite"))
         await Client(model, Numbering(), chat(str(number)))
     assert 4000 < cache.status()["bytes"] <= 5000
-    assert (await Client(model, Numbering(), chat("favourite"))).record.cache == "hit"
-    assert (await Client(model, Numbering(), chat("0"))).record.cache == "miss"
+    assert (await Client(model, Numbering(), chat("favourite"))).log.cache == "hit"
+    assert (await Client(model, Numbering(), chat("0"))).log.cache == "miss"
     await cache.clear(None)
     assert cache.status() == {"store": "memory", "entries": 0, "bytes": 0, "in_flight": 0}
 

@@ -1,4 +1,4 @@
-"""Records and states to feed an observer with, and a reader of its metrics."""
+"""Access logs and states to feed an observer with, and a reader of its metrics."""
 
 import asyncio
 import inspect
@@ -7,7 +7,10 @@ import time
 from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.config.schema import Config
-from gateway.core.record import Record
+from gateway.core.access_log import AccessLog
+from gateway.core.stats import GenerationStats
+
+_OF_THE_GENERATION = ("backend", "retries", "resumes", "queued", "unstorable", "attempts")
 
 
 def config(**settings):
@@ -20,12 +23,19 @@ def record(duration=0.2, first_token_after=None, **fields):
     defaults = {"id": "r1", "route": "chat", "model": "smol", "status": 200}
     if first_token_after is not None:
         defaults |= {"stream": True, "first_token": started + first_token_after}
-    return Record(started=started, ended=started + duration, **defaults | fields)
+    generated = {name: fields.pop(name) for name in _OF_THE_GENERATION if name in fields}
+    log = AccessLog(started=started, ended=started + duration, **defaults | fields)
+    if log.cache not in ("hit", "coalesced"):
+        log.generation = GenerationStats(log.model, log.key, usage=log.usage, **generated)
+    return log
 
 
 def observe(observer, *records):
     for each in records:
         observer.started(each)
+        if each.generation:
+            observer.counts.generation_started(each.generation)
+            observer.counts.generation_ended(each.generation)
         observer.finished(each)
 
 

@@ -37,7 +37,7 @@ async def caches_and_clears(link):
 
     async def statuses():
         clients = [Client(model, Numbering(), chat(str(number))) for number in range(20)]
-        return {(await client).record.cache for client in clients}
+        return {(await client).log.cache for client in clients}
 
     await cache.clear(None)
     assert [await statuses(), await statuses()] == [{"miss"}, {"hit"}]

@@ -2,13 +2,13 @@
 
 import asyncio
 import time
-from dataclasses import replace
+from types import SimpleNamespace
 
 from gateway.cache import Cache, CacheControl
 from gateway.config.cache import CacheConfig
 from gateway.config.models import ModelConfig
+from gateway.core.access_log import AccessLog
 from gateway.core.events import Finish, Text, Usage
-from gateway.core.record import Record
 from gateway.core.reply import collect
 from gateway.core.requests import TextRequest
 
@@ -34,8 +34,8 @@ def model_of(cache=None, /, name="smol", digest="", prints_date=False, **setting
 
 
 class Generation:
-    def __init__(self, record, sink):
-        self.record = record
+    def __init__(self, stats, sink):
+        self.stats = stats
         self.write = sink.write
         self.outcome = asyncio.get_running_loop().create_future()
 
@@ -53,9 +53,9 @@ class Backend:
     def __init__(self):
         self.generations = []
 
-    async def __call__(self, record, sink):
-        record.backend = "gpu-1"
-        self.generations.append(generation := Generation(record, sink))
+    async def __call__(self, stats, sink):
+        stats.backend = "gpu-1"
+        self.generations.append(generation := Generation(stats, sink))
         await generation.outcome
 
     async def started(self, number=1):
@@ -70,7 +70,7 @@ class Numbering:
         self.count = 0
         self._events = events
 
-    async def __call__(self, record, sink):
+    async def __call__(self, stats, sink):
         self.count += 1
         sink.write(self._events or [Text(0, f"answer {self.count}"), *END])
 
@@ -79,16 +79,19 @@ class Client:
     """One request. Await it for its end."""
 
     def __init__(self, model, produce, request=None, stream=True, control=None, dropped=()):
-        self.record = Record("id", "chat", 0, stream=stream, dropped=dropped)
+        self.log = AccessLog("id", "chat", 0, stream=stream, dropped=dropped)
         self.batches = []
-        self.headers = None  # The record as it was at the first write.
+        self.headers = None  # As they would be at the first write.
         self.backlog = None
         key = model.key(request or chat(), "")
-        serving = model.serve(key, self.record, self, produce, CacheControl.parse(control))
+        serving = model.serve(key, self.log, self, produce, CacheControl.parse(control))
         self.task = asyncio.create_task(serving)
 
     def write(self, events):
-        self.headers = self.headers or replace(self.record)
+        log, stats = self.log, self.log.generation
+        backend = stats.backend if stats else ""
+        now = SimpleNamespace(cache=log.cache, backend=backend, dropped=log.all_dropped)
+        self.headers = self.headers or now
         self.batches.append(events)
         return self.backlog
 
@@ -100,7 +103,7 @@ class Client:
         backlog.set_result(None)
 
     async def joined(self):
-        await until(lambda: self.record.cache == "coalesced")
+        await until(lambda: self.log.cache == "coalesced")
         return self
 
     async def leave(self):

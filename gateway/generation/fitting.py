@@ -1,47 +1,61 @@
-"""Makes a job fit the model's context: truncation, early refusal, and the token limit.
+"""Makes a prepared request fit the model's context: truncation, early refusal, and the token limit.
 
 Tokenising is dear, so tokens are counted only when the size in bytes leaves the matter open.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from gateway.backends.screening import refusal
 from gateway.chat.prompting import ChatPrompt
 from gateway.chat.tokenizer import Tokenizer
+from gateway.core.backend import Backend, BackendRequest
 from gateway.core.errors import ContextOverflow, InvalidRequest
 from gateway.core.parameters import Prompt
 from gateway.core.requests import TextRequest
-from gateway.generation.assignment import PreparedRequest
-from gateway.generation.model import Model
+from gateway.models.model import Model
 
 _BYTES_A_TOKEN = 3  # A cautious guess, for when there is no tokenizer.
+
+
+@dataclass(slots=True)
+class PreparedRequest:
+    """A request as one backend takes it, and what is needed to read its answer."""
+
+    backend: Backend
+    job: BackendRequest
+    dropped: tuple[str, ...] = ()
+    chat: ChatPrompt | None = None  # Set where the gateway rendered the prompt.
+    echo: str = ""  # A prompt that the gateway puts before the answer.
+    prompt_tokens: int | None = None  # If they had to be counted.
 
 
 def fit_context(
     model: Model,
     request: TextRequest,
-    assignment: PreparedRequest,
+    prepared: PreparedRequest,
     render: Callable[[], ChatPrompt],
 ) -> None:
-    job, backend = assignment.job, assignment.backend
+    """Truncate the prompt or set the token limit, or raise `ContextOverflow`."""
+    job, backend = prepared.job, prepared.backend
     context = model.context_length((backend.capabilities,))
-    relayed = request.api == backend.api != "triton"
+    relayed = request.options.relayed_by == backend.api
     if request.kind == "completion" and job.fields.get("max_completion_tokens") is not None:
         relayed = False  # Completions routes ignore that name.
     truncates = job.fields.get("truncate_prompt_tokens") is not None
     if truncates and "truncate_prompt_tokens" not in backend.handles:
-        _truncate(model.tokenizer, request, assignment, context)
-    elif context and model.tokenizer and _may_overflow(request, assignment, context, relayed):
-        assignment.prompt_tokens = _longest_prompt(model.tokenizer, request, assignment, render)
-        if truncates and assignment.prompt_tokens is not None:
-            assignment.prompt_tokens = min(assignment.prompt_tokens, _kept_tokens(request, context))
-    if context and assignment.prompt_tokens is not None and assignment.prompt_tokens >= context:
+        _truncate(model.tokenizer, request, prepared, context)
+    elif context and model.tokenizer and _may_overflow(request, prepared, context, relayed):
+        prepared.prompt_tokens = _longest_prompt(model.tokenizer, request, prepared, render)
+        if truncates and prepared.prompt_tokens is not None:
+            prepared.prompt_tokens = min(prepared.prompt_tokens, _kept_tokens(request, context))
+    if context and prepared.prompt_tokens is not None and prepared.prompt_tokens >= context:
         raise ContextOverflow(
             f"This model's maximum context length is {context} tokens, and the prompt has "
-            f"{assignment.prompt_tokens} tokens, which leaves no room for an answer.",
+            f"{prepared.prompt_tokens} tokens, which leaves no room for an answer.",
             param="messages" if request.kind == "chat" else "prompt",
         )
-    if not relayed and (limit := _limit(model, request, assignment, context)) is not None:
+    if not relayed and (limit := _limit(model, request, prepared, context)) is not None:
         if job.fields is request.fields:
             job.fields = dict(job.fields)
         job.fields.pop("max_completion_tokens", None)
@@ -49,6 +63,7 @@ def fit_context(
 
 
 def count_prompt(tokenizer: Tokenizer, prompt: Prompt | ChatPrompt) -> int:
+    """The tokens that a replica gets for this prompt."""
     if isinstance(prompt, ChatPrompt):
         return tokenizer.count(prompt.text, add_special_tokens=not prompt.templating.bos)
     return (
@@ -57,12 +72,12 @@ def count_prompt(tokenizer: Tokenizer, prompt: Prompt | ChatPrompt) -> int:
 
 
 def _may_overflow(
-    request: TextRequest, assignment: PreparedRequest, context: int, relayed: bool
+    request: TextRequest, prepared: PreparedRequest, context: int, relayed: bool
 ) -> bool:
-    if assignment.chat:
-        text = assignment.chat.text
+    if prepared.chat:
+        text = prepared.chat.text
         most_tokens = len(text) * (1 if text.isascii() else 4) + 1
-    elif assignment.backend.kind == request.kind == "chat":
+    elif prepared.backend.kind == request.kind == "chat":
         # The replica has the last word on its own chat route: only gross cases are worth a count.
         most_tokens = request.size // 2
     else:
@@ -70,30 +85,30 @@ def _may_overflow(
     if relayed:
         return most_tokens >= context
     if request.max_tokens is None:
-        return assignment.backend.kind == "completion" or most_tokens >= context
+        return prepared.backend.kind == "completion" or most_tokens >= context
     return most_tokens + request.max_tokens > context
 
 
 def _longest_prompt(
     tokenizer: Tokenizer,
     request: TextRequest,
-    assignment: PreparedRequest,
+    prepared: PreparedRequest,
     render: Callable[[], ChatPrompt],
 ) -> int | None:
     if request.kind == "completion":
         return max((count_prompt(tokenizer, prompt) for prompt in request.prompts), default=None)
     try:
-        return count_prompt(tokenizer, assignment.chat or render())
+        return count_prompt(tokenizer, prepared.chat or render())
     except InvalidRequest:
         return None  # A chat route may take what our copy of the template does not.
 
 
 def _limit(
-    model: Model, request: TextRequest, assignment: PreparedRequest, context: int | None
+    model: Model, request: TextRequest, prepared: PreparedRequest, context: int | None
 ) -> int | None:
     """Completions routes stop after 16 tokens by default, and some refuse too high a limit."""
-    asked, counted = request.max_tokens, assignment.prompt_tokens
-    if asked is None and assignment.backend.kind == "chat":
+    asked, counted = request.max_tokens, prepared.prompt_tokens
+    if asked is None and prepared.backend.kind == "chat":
         return None
     if context is None:
         return model.config.default_max_tokens if asked is None else asked
@@ -101,7 +116,7 @@ def _limit(
         return context - counted if asked is None else min(asked, context - counted)
     if asked is not None and asked < context:
         return asked
-    size = len(assignment.chat.text.encode()) if assignment.chat else request.size
+    size = len(prepared.chat.text.encode()) if prepared.chat else request.size
     guessed_room = max(context - size // _BYTES_A_TOKEN, context // 8, 1)
     return min(model.config.default_max_tokens if asked is None else asked, guessed_room)
 
@@ -118,23 +133,23 @@ def _kept_tokens(request: TextRequest, context: int | None) -> int:
 def _truncate(
     tokenizer: Tokenizer | None,
     request: TextRequest,
-    assignment: PreparedRequest,
+    prepared: PreparedRequest,
     context: int | None,
 ) -> None:
     """Keep the last tokens, as vLLM does."""
-    job = assignment.job
-    if tokenizer is None or request.kind == assignment.backend.kind == "chat":
+    job = prepared.job
+    if tokenizer is None or request.kind == prepared.backend.kind == "chat":
         raise refusal("truncate_prompt_tokens", "it needs a `tokenizer` and a raw prompt")
     kept = _kept_tokens(request, context)
     adds_bos = not (job.templating and job.templating.bos)
     prompts: list[Prompt] = []
-    assignment.prompt_tokens = 0
-    for prompt in [assignment.chat.text] if assignment.chat else request.prompts:
+    prepared.prompt_tokens = 0
+    for prompt in [prepared.chat.text] if prepared.chat else request.prompts:
         ids = tokenizer.encode(prompt, adds_bos) if isinstance(prompt, str) else prompt
-        assignment.prompt_tokens = max(assignment.prompt_tokens, min(len(ids), kept))
+        prepared.prompt_tokens = max(prepared.prompt_tokens, min(len(ids), kept))
         if len(ids) <= kept:
             prompts.append(prompt)
-        elif "token_ids" in assignment.backend.handles:
+        elif "token_ids" in prepared.backend.handles:
             prompts.append(ids[-kept:])
         else:
             # The replica tokenises the text again, and may add a BOS to it.

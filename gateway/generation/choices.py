@@ -1,30 +1,37 @@
-"""The choices that one request to a replica generates, through all the attempts it takes."""
+"""A request's choices, through all the attempts that they take."""
 
 from dataclasses import replace
+from typing import Protocol
 
 from gateway.backends.engines import ENGINES, Engine
 from gateway.backends.failures import mentions_missing_template
-from gateway.core.backend import BackendRequest
+from gateway.backends.framing import AnswerReader
+from gateway.core.backend import Backend, BackendRequest, Decoder
 from gateway.core.errors import DamagedStream, InvalidRequest, NoChatTemplate, ReplicaError
 from gateway.core.events import (
+    Arguments,
     Backpressure,
     ChoiceEvent,
     Event,
     Extra,
     Finish,
     Logprobs,
+    Reasoning,
     Sink,
+    Stage,
+    Text,
     Usage,
 )
 from gateway.core.parameters import is_neutral
-from gateway.core.record import Record
-from gateway.generation.assignment import PreparedRequest
-from gateway.generation.attempt import Attempt, Overdue
-from gateway.generation.choice import Choice
-from gateway.generation.translation import Translation
-from gateway.generation.usage import UsageTally, count_generated
+from gateway.core.stats import GenerationStats
+from gateway.generation.fitting import PreparedRequest
+from gateway.generation.preparing import Translation
+from gateway.generation.usage import UsageSum, count_generated
 from gateway.routing.affinity import affinity_key
-from gateway.routing.pool import Lease, Replica
+from gateway.routing.pool import Replica
+from gateway.upstream.attempt import Attempt, Overdue
+from gateway.upstream.context import RequestContext
+from gateway.upstream.failover import UpstreamTask
 
 # With these, the prompt plus the text so far would not lead to the same answer.
 _UNSOUND_TO_RESUME = (
@@ -35,175 +42,215 @@ _UNSOUND_TO_RESUME = (
 )
 
 
-class ChoiceGroup:
-    """Until its first content goes to the sink it can start afresh; after that, only resume."""
+class Choice:
+    """One of a request's answers. It outlives attempts, so another replica can continue it."""
+
+    __slots__ = ("finished", "index", "pieces", "seen", "spent", "stages", "stopped", "text")
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.text = ""  # The raw text from replicas that have failed.
+        self.spent = 0  # The tokens in that text.
+        self.start([])
+
+    def start(self, stages: list[Stage]) -> None:
+        self.stages = stages
+        self.pieces: list[str] = []  # The raw text from the current replica.
+        self.seen = False
+        self.finished = False
+        self.stopped = False  # Whether a stop string of ours finished it, ahead of the replica.
+
+    def feed(self, event: Event) -> list[Event]:
+        self.seen = True
+        if type(event) is Text or type(event) is Reasoning or type(event) is Arguments:
+            self.pieces.append(event.text)
+        events = [event]
+        for stage in self.stages:
+            events = stage.feed(events)
+        if events and type(events[-1]) is Finish:
+            self.finished = True
+            self.stopped = type(event) is not Finish
+        return events
+
+    def bank(self, tokens: int) -> None:
+        """Keep what a failed replica had generated."""
+        self.text += "".join(self.pieces)
+        self.pieces.clear()
+        self.spent += tokens
+
+
+class Owner(Sink, Protocol):
+    """The generation that a group of choices belongs to, and writes to."""
+
+    context: RequestContext
+    stats: GenerationStats
+    usage: UsageSum
+    committed: bool
+
+
+class ChoiceGroup(UpstreamTask):
+    """The choices that one request to a replica generates.
+
+    Until its first content goes to the sink it can start afresh; after that, only resume.
+    """
 
     __slots__ = (
-        "_assignment",
         "_attempt",
-        "_committed",
         "_held",
         "_n",
-        "_record",
+        "_owner",
+        "_prepared",
         "_reported",
-        "_sink",
-        "_tally",
         "choices",
+        "committed",
         "translation",
-        "tried",
     )
 
-    def __init__(
-        self,
-        translation: Translation,
-        choices: list[Choice],
-        tally: UsageTally,
-        record: Record,
-        sink: Sink,
-    ) -> None:
+    def __init__(self, owner: Owner, translation: Translation, choices: list[Choice]) -> None:
+        super().__init__(owner.context, owner.stats)
         self.translation = translation
         self.choices = choices
-        self.tried: list[Replica] = []
-        self._tally = tally
-        self._record = record
-        self._sink = sink
+        self._owner = owner
         self._n = translation.request.n
-        self._committed = choices[0].seen
+        self.committed = choices[0].seen
         self._held: list[Event] = []
         self._reported: Usage | None = None
-        self._assignment: PreparedRequest | None = None
+        self._prepared: PreparedRequest | None = None
 
     @property
     def refusal(self) -> InvalidRequest | None:
         return self.translation.refusal
 
     def accepts(self, replica: Replica) -> bool:
-        assignment = self.translation.assignment(replica)
-        if assignment is None:
+        prepared = self.translation.prepared_for(replica)
+        if prepared is None:
             return False
-        if self._committed and len(self.choices) == 1:
-            return _can_resume(assignment)
-        return self._n == 1 or len(self.choices) == 1 or "n" in assignment.backend.handles
+        if self.committed and len(self.choices) == 1:
+            return _can_resume(prepared)
+        return self._n == 1 or len(self.choices) == 1 or "n" in prepared.backend.handles
 
     def affinity(self) -> bytes:
         return affinity_key(self.translation.request)
 
-    def job(self, assignment: PreparedRequest) -> BackendRequest:
-        """The assignment's job, cut down to this part's choices and to what is left to generate."""
-        choice, job = self.choices[0], assignment.job
-        if len(self.choices) > 1 or (self._n == 1 and not self._committed):
+    def job(self, prepared: PreparedRequest) -> BackendRequest:
+        """The prepared request, cut down to these choices and to what is left to generate."""
+        choice, job = self.choices[0], prepared.job
+        if len(self.choices) > 1 or (self._n == 1 and not self.committed):
             return job
         fields = {name: value for name, value in job.fields.items() if name != "n"}
         if fields.get("seed") is not None and fields["seed"] != -1:
             fields["seed"] = (fields["seed"] + choice.index % self._n + 2**63) % 2**64 - 2**63
-        if self._committed:
+        if self.committed:
             prompt = fields["prompt"]
             fields["prompt"] = (prompt if isinstance(prompt, str) else prompt[0]) + choice.text
-            if fields.get("max_tokens") is None and (default := _engine(assignment).default_limit):
+            if fields.get("max_tokens") is None and (default := _engine(prepared).default_limit):
                 fields["max_tokens"] = default
             for limit in ("max_tokens", "min_tokens"):
                 if fields.get(limit):
                     fields[limit] = max(fields[limit] - choice.spent, 0)
         return replace(job, fields=fields, continuous_usage=False)
 
-    async def run(self, lease: Lease) -> None:
-        assignment = self.translation.assignment(lease.replica)
-        assert assignment
-        job = self.job(assignment)
-        self._record.resumes += self._committed
+    async def run(self, attempt: Attempt) -> None:
+        self._attempt, replica = attempt, attempt.lease.replica
+        prepared = self.translation.prepared_for(replica)
+        assert prepared
+        job = self.job(prepared)
         try:
-            await self._attempt_with(assignment, job, lease)
+            await self._exchange(prepared, job)
         except DamagedStream:
-            await self._attempt_with(assignment, replace(job, never_stream=True), lease)
+            await self._exchange(prepared, replace(job, never_stream=True))
         except NoChatTemplate:
-            known = lease.replica.capabilities
-            proven = assignment.backend.kind == "chat" and not mentions_missing_template(job.fields)
+            known = replica.capabilities
+            proven = prepared.backend.kind == "chat" and not mentions_missing_template(job.fields)
             if not (proven and known and self.translation.model.rule_out_chat(known)):
                 raise
             await self.translation.prepare()
-            if not self.accepts(lease.replica) and self.refusal:
+            if not self.accepts(replica) and self.refusal:
                 raise self.refusal from None
-            await self.run(lease)
+            await self.run(attempt)
 
     async def recover(self, error: ReplicaError) -> bool:
-        if not self._committed:
+        if not self.committed:
             return not isinstance(error, Overdue)
         return len(self.choices) == 1 and await self.prepare_to_resume(error)
 
     async def prepare_to_resume(self, error: ReplicaError) -> bool:
-        if isinstance(error, Overdue) or not (self._assignment and _can_resume(self._assignment)):
+        """Keep what the failed replica had generated. False if it cannot be continued."""
+        if isinstance(error, Overdue) or not (self._prepared and _can_resume(self._prepared)):
             return False
         if any(choice.pieces for choice in self.choices):
             del self.tried[:-1]
-        self._record.unstorable = self._record.unstorable or "resumed"
+        self.stats.unstorable = self.stats.unstorable or "resumed"
         reported = self._reported if len(self.choices) == 1 else None
         if reported:
             self._count_prompt(reported)
         for choice in self.choices:
-            tokens = await count_generated(self.translation, choice)
+            tokens = await count_generated(self.translation, choice.pieces)
             if reported and self.translation.model.tokenizer:
                 # A report includes tokens whose text the replica held back, as the start of a
                 # stop string or a character. The next replica generates those again.
                 tokens = min(tokens, reported.completion_tokens)
             elif reported:
                 tokens = reported.completion_tokens
-            self._tally.add_unreported(tokens)
+            self._owner.usage.add_unreported(tokens)
             choice.bank(tokens)
         return True
 
-    @property
-    def committed(self) -> bool:
-        return self._committed
+    def can_fall_back(self) -> bool:
+        return not self._owner.committed and super().can_fall_back()
 
-    async def _attempt_with(
-        self, assignment: PreparedRequest, job: BackendRequest, lease: Lease
-    ) -> None:
-        self._assignment, self._reported = assignment, None
-        if assignment.dropped:
-            self._record.note_dropped(assignment.dropped)
-        if not self._committed:
+    async def _exchange(self, prepared: PreparedRequest, job: BackendRequest) -> None:
+        self._prepared, self._reported = prepared, None
+        if prepared.dropped:
+            self.stats.note_dropped(prepared.dropped)
+        if not self.committed:
             self._held.clear()
             for choice in self.choices:
-                choice.start(self.translation.stages(assignment, choice.index))
+                choice.start(self.translation.stages(prepared, choice.index))
         elif job.fields.get("max_tokens") == 0:
             # The failed replica had reached the limit, and only its finish was lost.
             return await self._conclude(job)
-        upstream = assignment.backend.encode(job)
-        upstream.request.headers = self._record.upstream_headers()
-        decoder = upstream.decoder
-        self._attempt = Attempt(self.translation.model, lease, assignment.backend, self._take)
+        decoder = self._send(prepared.backend, job)
         try:
-            await self._attempt.run(upstream)
+            await self._attempt.wait()
         except ReplicaError:
             if not all(choice.finished for choice in self.choices):
                 raise
         finally:
             if decoder.damaged:
-                self._record.unstorable = self._record.unstorable or "damaged"
+                self.stats.unstorable = self.stats.unstorable or "damaged"
         begun = [choice for choice in self.choices if choice.seen]
         if decoder.expects_finish and not (begun and all(choice.finished for choice in begun)):
             raise ReplicaError("The replica's stream ended before the answer did.")
         return await self._conclude(job)
+
+    def _send(self, backend: Backend, job: BackendRequest) -> Decoder:
+        """Apart from the wait, so that a long stream does not keep the request's bytes."""
+        model, encoded = self.translation.model, backend.encode(job)
+        reader = AnswerReader(backend, encoded, model.limits.max_event, self._take)
+        interval = model.stream_interval if job.stream else 0
+        self._attempt.send(encoded.request, reader, stream=encoded.stream, interval=interval)
+        return encoded.decoder
 
     def _take(self, events: list[Event]) -> Backpressure:
         passed: list[Event] = []
         for event in events:
             if isinstance(event, Usage):
                 self._reported = event
-                if self._assignment and self._assignment.job.continuous_usage and self._is_alone():
+                if self._prepared and self._prepared.job.continuous_usage and self._is_alone():
                     passed.append(event)
             elif type(event) is Extra and event.place in ("envelope", "top"):
                 passed.append(event)
             else:
                 passed += self._feed(event)
-        if self._committed:
-            return self._sink.write(passed) if passed else None
+        if self.committed:
+            return self._owner.write(passed) if passed else None
         self._held += passed
         if not self.translation.request.stream or all(map(_is_preamble, passed)):
             return None
-        self._committed = True
+        self.committed = True
         passed, self._held = self._held, []
-        return self._sink.write(passed)
+        return self._owner.write(passed)
 
     def _feed(self, event: ChoiceEvent) -> list[Event]:
         choices, position = self.choices, event.choice
@@ -212,12 +259,12 @@ class ChoiceGroup:
         choice = choices[position]
         if choice.finished:
             if type(event) is not Finish and self._all_stopped():
-                self._attempt.wind_down(at_once=True)
+                self._attempt.stop(at_once=True)
             return []
         event.choice = choice.index
         events = choice.feed(event)
         if choice.stopped and self._all_stopped():
-            self._attempt.wind_down(at_once=False)
+            self._attempt.stop(at_once=False)
         return events
 
     def _all_stopped(self) -> bool:
@@ -231,33 +278,33 @@ class ChoiceGroup:
     async def _conclude(self, job: BackendRequest) -> None:
         """Settle the counts, and the finish reason where the replica gives none."""
         reported, events = self._reported, self._held
-        # A server that ignores `n` or a prompt list leaves choices untouched, for another part.
+        # A server that ignores `n` or a prompt list leaves choices untouched, for another group.
         answered = [choice for choice in self.choices if choice.seen] or self.choices[:1]
         if reported:
             self._count_prompt(reported)
-            self._tally.add(reported)
+            self._owner.usage.add(reported)
         for choice in answered:
             if reported and choice.finished:
                 continue
             if reported and len(answered) == 1:
                 tokens = reported.completion_tokens
             else:
-                tokens = await count_generated(self.translation, choice)
+                tokens = await count_generated(self.translation, choice.pieces)
             if not reported:
-                self._tally.add_unreported(tokens)
-                self._tally.complete &= self.translation.model.tokenizer is not None
+                self._owner.usage.add_unreported(tokens)
+                self._owner.usage.complete &= self.translation.model.tokenizer is not None
             if not choice.finished:
                 limit = job.fields.get("max_completion_tokens") or job.fields.get("max_tokens")
                 is_cut = limit is not None and tokens >= limit
                 events += choice.feed(Finish(choice.index, "length" if is_cut else "stop"))
         if events:
-            self._sink.write(events)
+            self._owner.write(events)
 
     def _count_prompt(self, reported: Usage) -> None:
         numbers = sorted({choice.index // self._n for choice in self.choices if choice.seen})
         # A resumed choice's prompt includes what had been generated.
         tokens = max(reported.prompt_tokens - self.choices[0].spent, 0)
-        self._tally.add_prompts(numbers or [self.choices[0].index // self._n], tokens)
+        self._owner.usage.add_prompts(numbers or [self.choices[0].index // self._n], tokens)
 
 
 def _is_preamble(event: Event) -> bool:
@@ -266,17 +313,17 @@ def _is_preamble(event: Event) -> bool:
     return isinstance(event, Usage | Logprobs)
 
 
-def _engine(assignment: PreparedRequest) -> Engine:
-    return ENGINES.get(assignment.backend.capabilities.engine, ENGINES["generic"])
+def _engine(prepared: PreparedRequest) -> Engine:
+    return ENGINES.get(prepared.backend.capabilities.engine, ENGINES["generic"])
 
 
-def _can_resume(assignment: PreparedRequest) -> bool:
-    fields = assignment.job.fields
+def _can_resume(prepared: PreparedRequest) -> bool:
+    fields = prepared.job.fields
     prompt = fields.get("prompt")
     is_text = isinstance(prompt, str) or (isinstance(prompt, list) and isinstance(prompt[0], str))
     return (
-        assignment.backend.kind == "completion"
-        and _engine(assignment).raw
+        prepared.backend.kind == "completion"
+        and _engine(prepared).raw
         and is_text
         and all(is_neutral(name, fields.get(name)) for name in _UNSOUND_TO_RESUME)
     )

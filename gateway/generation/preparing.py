@@ -1,4 +1,4 @@
-"""Turns a request into the job that one kind of backend takes, or into a refusal."""
+"""Turns a request into what one kind of backend takes, or into a refusal."""
 
 from gateway.backends.screening import drop_or_refuse, refusal
 from gateway.chat.prompting import ChatPrompt
@@ -6,15 +6,13 @@ from gateway.chat.repairs import for_unseen_template
 from gateway.chat.stops import StopMatcher
 from gateway.chat.template import RenderTooSlow
 from gateway.core.backend import Backend, BackendRequest
+from gateway.core.concurrency import LARGE
 from gateway.core.errors import InvalidRequest, Unsupported
-from gateway.core.events import Stage
+from gateway.core.events import Event, Logprobs, Stage, Text
 from gateway.core.parameters import CONVERSATION, ChatOnly, Json, Prompt
 from gateway.core.requests import TextRequest
-from gateway.generation.assignment import PreparedRequest
-from gateway.generation.concurrency import LARGE
-from gateway.generation.context import fit_context
-from gateway.generation.model import Model
-from gateway.generation.stages import Echo, TopLogprobs
+from gateway.generation.fitting import PreparedRequest, fit_context
+from gateway.models.catalog import Target
 from gateway.routing.pool import Replica
 
 # Seconds of rendering, past which the work moves off the event loop.
@@ -26,22 +24,21 @@ _NOT_FOR_CHAT = frozenset({"suffix", "prompt_embeds", "best_of", "prompt_logprob
 
 
 class Translation:
-    __slots__ = ("_assignments", "_chat", "_deadline", "adapter", "model", "refusal", "request")
+    """One request, prepared once for each kind of replica in its model's pool."""
 
-    def __init__(self, model: Model, request: TextRequest, adapter: str | None) -> None:
-        self.model = model
+    __slots__ = ("_chat", "_deadline", "_prepared", "adapter", "model", "refusal", "request")
+
+    def __init__(self, target: Target, request: TextRequest) -> None:
+        self.model = target.model
+        self.adapter = target.adapter
         self.request = request
-        self.adapter = adapter
-        named = request.api == "triton" and request.fields.get("lora_name")
-        if named and named in model.adapters():
-            self.adapter = named
         self.refusal: InvalidRequest | None = None
-        self._assignments: dict[Backend, PreparedRequest | None] = {}
+        self._prepared: dict[Backend, PreparedRequest | None] = {}
         self._chat: ChatPrompt | None = None
         self._deadline: float | None = None
 
     async def prepare(self) -> None:
-        """Do the rendering and counting now, so that `assignment` is quick while balancing."""
+        """Do the rendering and counting now, so that `prepared_for` is quick while balancing."""
         backends = self.backends()
         if self.request.size < LARGE:
             self._deadline = _INLINE_RENDER_TIME
@@ -56,30 +53,30 @@ class Translation:
     def backends(self) -> set[Backend]:
         return {b for replica in self.model.pool.replicas if (b := self._backend_of(replica))}
 
-    def assignment(self, replica: Replica) -> PreparedRequest | None:
+    def prepared_for(self, replica: Replica) -> PreparedRequest | None:
         backend = self._backend_of(replica)
         if backend is None:
             return None
-        if backend not in self._assignments:
+        if backend not in self._prepared:
             self._prepare({backend})
-        return self._assignments[backend]
+        return self._prepared[backend]
 
-    def stages(self, assignment: PreparedRequest, choice: int) -> list[Stage]:
+    def stages(self, prepared: PreparedRequest, choice: int) -> list[Stage]:
         """What one choice's events pass through on their way to the client."""
         stages: list[Stage] = []
         fields = self.request.fields
-        if assignment.backend.kind == "completion" and not assignment.job.fields.get("echo"):
-            stops, end_tokens = self.request.stop, self._end_tokens() if assignment.chat else ()
+        if prepared.backend.kind == "completion" and not prepared.job.fields.get("echo"):
+            stops, end_tokens = self.request.stop, self._end_tokens() if prepared.chat else ()
             if stops or end_tokens:
                 include = bool(fields.get("include_stop_str_in_output"))
                 stages.append(StopMatcher(stops, end_tokens, include))
-        if assignment.chat:
+        if prepared.chat:
             if fields.get("logprobs"):
                 stages.append(TopLogprobs(fields.get("top_logprobs") or 0))
-            if parser := assignment.chat.plan.parser(assignment.chat.text, choice):
+            if parser := prepared.chat.plan.parser(prepared.chat.text, choice):
                 stages.append(parser)
-        if assignment.echo:
-            stages.append(Echo(choice, assignment.echo))
+        if prepared.echo:
+            stages.append(Echo(choice, prepared.echo))
         return stages
 
     def chat_prompt(self) -> ChatPrompt:
@@ -105,47 +102,47 @@ class Translation:
         return backend
 
     def _prepare(self, backends: set[Backend]) -> None:
-        for backend in backends - self._assignments.keys():
+        for backend in backends - self._prepared.keys():
             try:
-                self._assignments[backend] = self._translate(backend)
+                self._prepared[backend] = self._translate(backend)
             except InvalidRequest as error:
-                self._assignments[backend], self.refusal = None, error
+                self._prepared[backend], self.refusal = None, error
 
     def _translate(self, backend: Backend) -> PreparedRequest:
         request = self.request
         job = BackendRequest(request.fields, request.api, request.stream, self.adapter)
         job.continuous_usage = request.continuous_usage
-        assignment = PreparedRequest(backend, job)
-        if request.api == "triton" and "lora_name" in job.fields:
-            self._screen_adapter(assignment)
+        prepared = PreparedRequest(backend, job)
+        if job.fields.get("lora_name") is not None:
+            self._screen_adapter(prepared)
         if request.kind == "completion":
-            self._screen_prompts(assignment)
+            self._screen_prompts(prepared)
         elif backend.kind == "completion":
-            self._chat_as_prompt(assignment)
-        elif request.api != backend.api:
-            # Claude Code and Codex give instructions in mid-conversation.
+            self._chat_as_prompt(prepared)
+        elif request.options.reshapes_history:
             job.fields = job.fields | {"messages": for_unseen_template(request.messages)}
-        fit_context(self.model, request, assignment, self.chat_prompt)
+        fit_context(self.model, request, prepared, self.chat_prompt)
         if request.kind == "completion" and backend.kind == "chat":
-            self._prompt_as_chat(assignment)
+            self._prompt_as_chat(prepared)
         if "n" in job.fields and "n" not in backend.handles:
             job.fields = _without(job.fields, "n")
-        assignment.dropped += backend.screen(job)
-        return assignment
+        prepared.dropped += backend.screen(job)
+        return prepared
 
-    def _chat_as_prompt(self, assignment: PreparedRequest) -> None:
-        given, job = self.request.fields, assignment.job
+    def _chat_as_prompt(self, prepared: PreparedRequest) -> None:
+        given, job = self.request.fields, prepared.job
         if not _NOT_FOR_A_PROMPT.isdisjoint(given):
             unhonoured = (name for name in given if name in _NOT_FOR_A_PROMPT)
-            assignment.dropped = drop_or_refuse(given, unhonoured, "a server without a chat route")
-        assignment.chat = chat = self.chat_prompt()
+            prepared.dropped = drop_or_refuse(given, unhonoured, "a server without a chat route")
+        prepared.chat = chat = self.chat_prompt()
         job.templating = chat.templating
         job.fields = fields = {n: value for n, value in given.items() if n not in _CONSUMED}
         fields["prompt"] = chat.text
         if stops := [*self.request.stop, *self._end_tokens()]:
             fields["stop"] = stops
-        if job.api == "messages" and self.request.stop and assignment.backend.api == "triton":
-            # That API names the stop sequence, and Triton tells it only by leaving it in the text.
+        names_stop = self.request.options.names_stop and self.request.stop
+        if names_stop and prepared.backend.api == "triton":
+            # Triton tells which stop string matched only by leaving it in the text.
             fields["include_stop_str_in_output"] = True
         if given.get("logprobs"):
             # To llama.cpp, zero means none at all. The surplus is cut off again.
@@ -154,24 +151,24 @@ class Translation:
             named = {"name": "tool_call", "schema": schema}
             fields["response_format"] = {"type": "json_schema", "json_schema": named}
 
-    def _screen_adapter(self, assignment: PreparedRequest) -> None:
+    def _screen_adapter(self, prepared: PreparedRequest) -> None:
         """OpenAI servers list their adapters as models. Triton lists none, and takes the name."""
-        name = assignment.job.fields["lora_name"]
+        name = prepared.job.fields["lora_name"]
         if name == self.adapter:
-            assignment.job.fields = _without(assignment.job.fields, "lora_name")
-        elif "lora_name" not in assignment.backend.handles:
+            prepared.job.fields = _without(prepared.job.fields, "lora_name")
+        elif "lora_name" not in prepared.backend.handles:
             raise Unsupported(
                 f"The model '{self.model.name}' has no LoRA adapter '{name}'.", param="lora_name"
             )
 
-    def _screen_prompts(self, assignment: PreparedRequest) -> None:
-        request, job, backend = self.request, assignment.job, assignment.backend
+    def _screen_prompts(self, prepared: PreparedRequest) -> None:
+        request, job, backend = self.request, prepared.job, prepared.backend
         prompts = request.prompts
         if len(prompts) > 1 and "prompts" not in backend.handles:
             raise Unsupported("This replica takes one prompt at a time.", param="prompt")
         if prompts and not isinstance(prompts[0], str) and "token_ids" not in backend.handles:
             raise Unsupported("This model takes 'prompt' as text, not token ids.", param="prompt")
-        if request.api != backend.api or "prompts" not in backend.handles:
+        if request.options.relayed_by != backend.api or "prompts" not in backend.handles:
             job.fields = dict(job.fields)
             if len(prompts) == 1:
                 job.fields["prompt"] = prompts[0]
@@ -180,20 +177,20 @@ class Translation:
         if job.fields.get("echo") and "echo" not in backend.handles:
             if job.fields.get("logprobs") is not None:
                 raise refusal("echo", "the replica gives no log-probabilities for a prompt")
-            assignment.echo = self._as_text(prompts[0]) if prompts else ""
+            prepared.echo = self._as_text(prompts[0]) if prompts else ""
             job.fields = _without(job.fields, "echo")
 
-    def _prompt_as_chat(self, assignment: PreparedRequest) -> None:
-        given = assignment.job.fields
+    def _prompt_as_chat(self, prepared: PreparedRequest) -> None:
+        given = prepared.job.fields
         unhonoured = (name for name in given if name in _NOT_FOR_CHAT)
-        assignment.dropped += drop_or_refuse(given, unhonoured, "a server with only a chat route")
+        prepared.dropped += drop_or_refuse(given, unhonoured, "a server with only a chat route")
         prompt = given["prompt"]
         if not isinstance(prompt, str):
             raise Unsupported("This model takes one 'prompt', as text.", param="prompt")
         fields = _without(given, "prompt", "logprobs", "echo", *_NOT_FOR_CHAT)
         if given.get("logprobs") is not None:
             fields |= {"logprobs": True, "top_logprobs": given["logprobs"]}
-        assignment.job.fields = {"messages": [{"role": "user", "content": prompt}], **fields}
+        prepared.job.fields = {"messages": [{"role": "user", "content": prompt}], **fields}
 
     def _as_text(self, prompt: Prompt) -> str:
         if isinstance(prompt, str):
@@ -205,6 +202,35 @@ class Translation:
     def _end_tokens(self) -> tuple[str, ...]:
         files = self.model.files
         return files.end_tokens if files and not self.request.fields.get("ignore_eos") else ()
+
+
+class Echo:
+    """A stage that puts the prompt before the answer, for a replica that lacks `echo`."""
+
+    def __init__(self, choice: int, prompt: str) -> None:
+        self._first: list[Event] = [Text(choice, prompt)]
+
+    def feed(self, events: list[Event]) -> list[Event]:
+        if events and self._first:
+            events, self._first = self._first + events, []
+        return events
+
+
+class TopLogprobs:
+    """A stage that trims the alternatives, to which a completions route adds the chosen token."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+
+    def feed(self, events: list[Event]) -> list[Event]:
+        return [self._trimmed(e) if isinstance(e, Logprobs) else e for e in events]
+
+    def _trimmed(self, event: Logprobs) -> Logprobs:
+        tokens = []
+        for token in event.tokens:
+            top = sorted(token.get("top_logprobs") or (), key=lambda other: -other["logprob"])
+            tokens.append(token | {"top_logprobs": top[: self._count]})
+        return Logprobs(event.choice, tokens)
 
 
 def _without(fields: Json, *names: str) -> Json:

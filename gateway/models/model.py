@@ -14,13 +14,12 @@ from gateway.cache import Cache
 from gateway.chat.files import ModelFiles, ModelFilesError, load_model_files
 from gateway.chat.prompting import Prompter
 from gateway.chat.tokenizer import Tokenizer
-from gateway.config.models import ModelConfig
-from gateway.config.schema import Limits
+from gateway.config.schema import Config
 from gateway.core.backend import Backend
 from gateway.core.capabilities import Capabilities, ServedTemplate
 from gateway.core.errors import Unavailable
 from gateway.core.http import Transport
-from gateway.core.parameters import Json
+from gateway.core.parameters import ADAPTER_FIELDS, Json
 from gateway.routing.pool import Pool, Replica
 from gateway.routing.state import PoolState
 
@@ -32,24 +31,37 @@ _FIRST_RETRY, _LONGEST_RETRY = 1.0, 30.0
 _RENDERING_THREADS = 4
 
 
-class Model:
-    def __init__(
-        self,
-        name: str,
-        config: ModelConfig,
-        limits: Limits,
-        transport: Transport,
-        cache: Cache,
-        previous: "Model | None" = None,
-    ) -> None:
+class ModelState:
+    """What is known of a model across reloads: its pool's state, and the files last loaded."""
+
+    def __init__(self, name: str) -> None:
         self.name = name
-        self.config = config
-        self.limits = limits
+        self.pool = PoolState(name)
+        self.tokenizer: str | None = None  # The setting that the files were loaded by.
+        self.files: ModelFiles | None = None
+        self.prompter: Prompter | None = None
+        self.served: ServedTemplate | None = None
+
+
+class Model:
+    """A model under one config. It probes its replicas and loads its files in the background."""
+
+    def __init__(
+        self, state: ModelState, whole: Config, transport: Transport, cache: Cache
+    ) -> None:
+        self.name = name = state.name
+        self.config = config = whole.models[name]
+        self.limits = whole.limits
+        self.stream_interval = whole.server.stream_interval
         self.transport = transport
-        prober = partial(ReplicaProber, transport, name, config)
-        self.pool: Pool = Pool(
-            previous.pool._state if previous else PoolState(name), config, prober
-        )
+        self.pool = Pool(state.pool, config, partial(ReplicaProber, transport, name, config))
+        # The fields by which its `defaults` select an adapter, if it is one.
+        self.default_adapter = {
+            field: value
+            for field, value in config.defaults.items()
+            if field in ADAPTER_FIELDS and value is not None
+        }
+        self._state = state
         self.files: ModelFiles | None = None
         self.prompter: Prompter | None = None
         self.error: str | None = None  # Why the files cannot be loaded.
@@ -64,10 +76,10 @@ class Model:
         self._known_files: list[ModelFiles] = []
         # They start on demand, and end when the last request lets go of the model.
         self._threads = ThreadPoolExecutor(_RENDERING_THREADS, "render")
-        if previous and previous.files and previous.config.tokenizer == config.tokenizer:
+        if state.files and state.tokenizer == config.tokenizer:
             # Until its own files are loaded, which may take a download, it serves with these.
-            self._served = previous._served
-            self._adopt(previous.files, previous.prompter)
+            self._served = state.served
+            self._adopt(state.files, state.prompter)
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -95,6 +107,9 @@ class Model:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
     async def until_usable(self) -> None:
+        """Wait for the first probes and the files. Raises `Unavailable` without the files."""
+        if self.usable:
+            return
         if not any(replica.capabilities for replica in self.pool.replicas):
             await self.probed.wait()
         if self.files is None:
@@ -110,6 +125,9 @@ class Model:
         served = self._template_to_adopt() or self._served
         self._adopt(*await asyncio.to_thread(self._read_files, served, offline))
         self._served, self.error, self._known_files = served, None, []
+        state = self._state
+        state.tokenizer, state.served = self.config.tokenizer, served
+        state.files, state.prompter = self.files, self.prompter
         self.loaded.set()
 
     def backend(self, capabilities: Capabilities, kind: str) -> Backend | None:
@@ -129,15 +147,19 @@ class Model:
         return bool(others)
 
     def context_length(self, capabilities: Iterable[Capabilities]) -> int | None:
+        """The config's, else the longest of these replicas', else that in the model's files."""
         reported = [known.context_length for known in capabilities if known.context_length]
         if self.config.context_length or reported:
             return self.config.context_length or max(reported)
         return self.files.context_length if self.files else None
 
     def capabilities(self) -> list[Capabilities]:
-        return [known for replica in self.pool.replicas if (known := replica.capabilities)]
+        """What its replicas can do. One with weight 0 has no say, unless all have."""
+        replicas = [r for r in self.pool.replicas if r.weight] or self.pool.replicas
+        return [known for replica in replicas if (known := replica.capabilities)]
 
     def adapters(self) -> set[str]:
+        """The LoRA adapters that its replicas list."""
         return {adapter for known in self.capabilities() for adapter in known.adapters}
 
     def served_name(self) -> str:
@@ -165,7 +187,7 @@ class Model:
         for known, backends in self._backends.values():
             if known == capabilities:
                 made |= {backend.api: backend for backend in backends}
-        current = {id(known) for known in self.capabilities()}
+        current = {id(replica.capabilities) for replica in self.pool.replicas}
         self._backends = {key: entry for key, entry in self._backends.items() if key in current}
         backends = [
             made.get(api) or make(capabilities, self.config)

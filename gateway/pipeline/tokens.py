@@ -1,4 +1,4 @@
-"""Tokenises with the model's own files, or else asks a replica. Nothing is estimated."""
+"""Requests to tokenise: with the model's own files, or else by a replica. Nothing is estimated."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -10,41 +10,102 @@ import orjson
 from gateway.backends.documents import WRONG_SHAPE, parse
 from gateway.backends.tokens import TOKEN_ROUTES, Post, TokenRoutes
 from gateway.chat.prompting import Prompter
+from gateway.chat.repairs import for_unseen_template
 from gateway.chat.tokenizer import Tokenizer
+from gateway.config.models import ModelConfig
+from gateway.config.schema import Limits
 from gateway.core.capabilities import Capabilities
+from gateway.core.concurrency import off_loop_if_large
 from gateway.core.errors import InvalidRequest, NoChatTemplate, Outcome, Unsupported
 from gateway.core.http import HttpRequest
 from gateway.core.parameters import Json
-from gateway.core.record import Record
+from gateway.core.requests import TextRequest, media_parts
+from gateway.core.stats import GenerationStats
 from gateway.core.tokens import Tokenized, Tokenizing
-from gateway.generation.concurrency import off_loop_if_large
-from gateway.generation.errand import ByKind, Errand, RouteAbsent
-from gateway.generation.model import Model
-from gateway.routing.pool import Lease
+from gateway.fronts.limits import check_limits
+from gateway.models.catalog import Target
+from gateway.models.model import Model
+from gateway.pipeline.lifecycle import Operation
+from gateway.pipeline.text import settle
+from gateway.upstream.attempt import Attempt
+from gateway.upstream.context import RequestContext
+from gateway.upstream.planned import PlannedTask, Plans, RouteAbsent
 
 T = TypeVar("T")
 _Question = Callable[[TokenRoutes, Post], Awaitable[T]]
 
-_WRITTEN_PARTS = ("text", "input_text", "output_text", "refusal", "thinking")
+
+class _TokenOperation(Operation):
+    """Nothing is generated, so it costs no tokens."""
+
+    def expected_tokens(self, config: ModelConfig) -> int:
+        return 0
+
+    async def apply_settings(self, target: Target) -> tuple[str, ...]:
+        return ()
+
+    def used_tokens(self) -> None:
+        return None
 
 
-class Tokens:
-    def __init__(self, model: Model, adapter: str | None, size: int, record: Record) -> None:
-        self.model, self.adapter, self.record = model, adapter, record
-        self._size = size
+class TokenizeOperation(_TokenOperation):
+    """Finds the `tokens` that the model would get for a text request."""
+
+    tokens: Tokenized
+    context_length: int | None
+
+    def __init__(self, request: TextRequest, limits: Limits) -> None:
+        check_limits(request, limits)
+        super().__init__(request.model, request.fields)
+        self._request = request
+
+    async def apply_settings(self, target: Target) -> tuple[str, ...]:
+        self._request, dropped = settle(self._request, target.model.config)
+        return dropped
+
+    async def execute(self, context: RequestContext, stats: GenerationStats) -> None:
+        request, fields, model = self._request, self._request.fields, context.target.model
+        if request.options.reshapes_history and _has_chat_route(model):
+            fields = fields | {"messages": for_unseen_template(request.messages)}
+        tokenizing = Tokenizing(
+            fields if request.kind == "chat" else fields["prompt"],
+            fields.get("add_special_tokens"),
+            bool(fields.get("return_token_strs")),
+        )
+        self.tokens = await _Tokens(context, stats).tokenize(tokenizing)
+        self.context_length = model.context_length(model.capabilities())
+
+
+class DetokenizeOperation(_TokenOperation):
+    """Finds the `text` of some token ids."""
+
+    text: str
+
+    def __init__(self, model: str, ids: list[int]) -> None:
+        super().__init__(model, {})
+        self._ids = ids
+
+    async def execute(self, context: RequestContext, stats: GenerationStats) -> None:
+        self.text = await _Tokens(context, stats).detokenize(self._ids)
+
+
+class _Tokens:
+    """The model's tokenizer: its own if it has one, else a replica's."""
+
+    def __init__(self, context: RequestContext, stats: GenerationStats) -> None:
+        self.context, self.stats, self.model = context, stats, context.target.model
 
     async def tokenize(self, request: Tokenizing) -> Tokenized:
         if isinstance(request.subject, str):
             return await self._tokenize_text(request.subject, request)
         model, fields = self.model, request.subject
-        if _has_media(fields):
+        if media_parts(fields["messages"]):
             reason = (
                 f"Only a vLLM replica can count the tokens of images or audio, and the model "
                 f"'{model.name}' has none."
             )
             return await self._ask_about_chat(request, Unsupported(reason, param="messages"))
-        has_chat_route = any("chat" in known.apis for known in model.capabilities())
-        if model.prompter is None or (has_chat_route and model.tokenizer is None):
+        if model.prompter is None or (_has_chat_route(model) and model.tokenizer is None):
             return await self._ask_about_chat(request, self._needs("a chat template and "))
         try:
             text, request = await model.render_in_thread(
@@ -57,7 +118,7 @@ class Tokens:
 
     async def detokenize(self, ids: list[int]) -> str:
         if tokenizer := self.model.tokenizer:
-            return await off_loop_if_large(self._size, lambda: tokenizer.decode(ids))
+            return await off_loop_if_large(4 * len(ids), lambda: tokenizer.decode(ids))
         return await _Asking(
             self, lambda to, post: to.detokenize(post, ids), self._needs()
         ).answer()
@@ -84,7 +145,7 @@ class Tokens:
 
     async def _ask_about_chat(self, request: Tokenizing, otherwise: InvalidRequest) -> Tokenized:
         assert isinstance(request.subject, dict)
-        has_media = _has_media(request.subject)
+        has_media = bool(media_parts(request.subject["messages"]))
 
         def suits(known: Capabilities, routes: TokenRoutes) -> bool:
             return "chat" in known.apis and (routes.counts_media or not has_media)
@@ -101,12 +162,12 @@ class Tokens:
         )
 
 
-class _Asking(Errand[TokenRoutes], Generic[T]):
-    """Raises `otherwise` if no replica has such routes."""
+class _Asking(PlannedTask[TokenRoutes], Generic[T]):
+    """A question for a replica's tokenizer. Raises `otherwise` if no replica lends one."""
 
     def __init__(
         self,
-        tokens: Tokens,
+        tokens: _Tokens,
         question: _Question[T],
         otherwise: InvalidRequest,
         suits: Callable[[Capabilities, TokenRoutes], bool] = lambda *_: True,
@@ -117,7 +178,7 @@ class _Asking(Errand[TokenRoutes], Generic[T]):
                 raise otherwise
             return routes
 
-        super().__init__(tokens.model, tokens.adapter, tokens.record, ByKind(routes_of))
+        super().__init__(tokens.context, tokens.stats, Plans(routes_of))
         self._question, self._otherwise = question, otherwise
 
     async def answer(self) -> T:
@@ -127,20 +188,20 @@ class _Asking(Errand[TokenRoutes], Generic[T]):
             raise self._otherwise from None
         return self._answer
 
-    async def carry_out(self, lease: Lease, plan: TokenRoutes) -> None:
-        known = lease.replica.capabilities
+    async def carry_out(self, attempt: Attempt, plan: TokenRoutes) -> None:
+        known = attempt.lease.replica.capabilities
         assert known
 
         async def post(path: str, body: Json) -> Json:
-            data = orjson.dumps({"model": self._adapter or known.model, **body})
-            return parse(bytes((await self.ask(lease, HttpRequest("POST", path, data))).body))
+            data = orjson.dumps({"model": self.context.target.adapter or known.model, **body})
+            return parse(bytes((await self.ask(attempt, HttpRequest("POST", path, data))).body))
 
         try:
             self._answer = await self._question(plan, post)
         except WRONG_SHAPE:
             raise self.absent("token routes of a known shape") from None
         # A replica that tokenises has not shown that it can generate.
-        lease.release(Outcome.NEUTRAL)
+        attempt.lease.release(Outcome.NEUTRAL)
 
 
 def _encode(tokenizer: Tokenizer, text: str, request: Tokenizing) -> Tokenized:
@@ -148,10 +209,5 @@ def _encode(tokenizer: Tokenizer, text: str, request: Tokenizing) -> Tokenized:
     return Tokenized(ids, tokenizer.token_strings(ids) if request.with_strings else None)
 
 
-def _has_media(fields: Json) -> bool:
-    return any(
-        part["type"] not in _WRITTEN_PARTS
-        for message in fields["messages"]
-        if isinstance(message.get("content"), list)
-        for part in message["content"]
-    )
+def _has_chat_route(model: Model) -> bool:
+    return any("chat" in known.apis for known in model.capabilities())

@@ -1,0 +1,1 @@
+"""The models that are served: each `model` with its files, and the `catalog` of their names."""

@@ -1,0 +1,161 @@
+"""Requests to generate text."""
+
+from collections.abc import Awaitable
+from functools import partial
+
+import orjson
+
+from gateway.cache import CacheControl
+from gateway.chat.repairs import for_unseen_template
+from gateway.config.models import ModelConfig
+from gateway.config.schema import Limits
+from gateway.core.access_log import AccessLog
+from gateway.core.events import Sink, Usage
+from gateway.core.parameters import KNOWN, ChatFields, CompletionFields, Json
+from gateway.core.requests import TextRequest, media_parts
+from gateway.core.stats import GenerationStats
+from gateway.fronts.limits import check_limits
+from gateway.generation.generation import Generation
+from gateway.models.catalog import Target
+from gateway.pipeline.fields import TEXT_FIELDS, apply_settings, estimate_tokens
+from gateway.pipeline.lifecycle import Execute, Operation
+from gateway.upstream.context import RequestContext
+
+# What an answer is expected to take, if nothing limits it.
+_USUAL_ANSWER = 1024
+_OTHER_KINDS_FIELDS = {
+    "chat": KNOWN - ChatFields.__annotations__.keys(),
+    "completion": KNOWN - CompletionFields.__annotations__.keys(),
+}
+_TOKEN_LIMITS = ("max_tokens", "max_completion_tokens")
+_TOOL_OPTIONS = ("tool_choice", "parallel_tool_calls")
+
+
+class TextOperation(Operation):
+    """A chat or a completion, in any front's API. Its answer's events go to `sink`."""
+
+    __slots__ = ("_control", "_generation", "_request", "_sink", "settled")
+
+    falls_back = True
+    guarded = TEXT_FIELDS
+
+    def __init__(
+        self, request: TextRequest, limits: Limits, sink: Sink, control: CacheControl
+    ) -> None:
+        check_limits(request, limits)
+        self.model, self.fields = request.model, request.fields
+        self._request = self.settled = request
+        self._sink = sink
+        self._control = control
+        self._generation: Generation | None = None
+
+    @property
+    def committed(self) -> bool:
+        return self._generation is not None and self._generation.committed
+
+    def conversation(self) -> bytes:
+        return conversation_start(self._request)
+
+    def expected_tokens(self, config: ModelConfig) -> int:
+        request, _ = settle(self._request, config)
+        answer = _USUAL_ANSWER if request.max_tokens is None else request.max_tokens
+        choices = max(request.n, request.fields.get("best_of") or 1) * request.prompt_count
+        return _prompt_tokens(request) + answer * choices
+
+    async def apply_settings(self, target: Target) -> tuple[str, ...]:
+        self.settled, dropped = settle(self._request, target.model.config)
+        return dropped
+
+    def through_cache(
+        self, context: RequestContext, log: AccessLog, execute: Execute
+    ) -> Awaitable[None]:
+        key = self.cache_key(context)
+        if key is None:
+            return execute(log.start_generation())
+
+        def produce(stats: GenerationStats, sink: Sink) -> Awaitable[None]:
+            self._sink = sink
+            return execute(stats)
+
+        return context.target.model.cache.serve(key, log, self._sink, produce, self._control)
+
+    def cache_key(self, context: RequestContext) -> str | None:
+        """None if the answer is not cached."""
+        target, request = context.target, self.settled
+        cache = target.model.cache
+        if not cache.covers(request):
+            return None
+        if request.model != target.name:
+            request = request.with_fields(request.fields)
+            request.model = target.name  # An alias shares its model's entries.
+        served = target.model.served_name()
+        return cache.key(request, context.caller.name, served, _options_matter(request))
+
+    async def execute(self, context: RequestContext, stats: GenerationStats) -> None:
+        self._generation = Generation(context, stats, self.settled, self._sink)
+        await self._generation.run()
+
+    def used_tokens(self) -> Usage:
+        answer = self._generation.estimate_answer() if self._generation else 0
+        return Usage(_prompt_tokens(self.settled), answer)
+
+
+def settle(request: TextRequest, config: ModelConfig) -> tuple[TextRequest, tuple[str, ...]]:
+    """The request with a model's settings and `system_prompt`, and the fields that it lost."""
+    if not (config.defaults or config.drop_params or config.system_prompt):
+        return request, ()
+    fields, dropped = apply_settings(request.fields, config, partial(_suits, request, config))
+    if config.system_prompt and request.kind == "chat" and not _has_instructions(request.messages):
+        system = {"role": "system", "content": config.system_prompt}
+        fields["messages"] = [system, *request.messages]
+    return request.with_fields(fields), dropped
+
+
+def conversation_start(request: TextRequest) -> bytes:
+    """The messages before the first answer, which every later turn repeats; or the raw prompt."""
+    if request.kind == "completion":
+        return orjson.dumps(request.fields.get("prompt"))
+    opening: list[object] = [request.fields.get("user")]
+    for message in request.messages:
+        if message["role"] == "assistant" and len(opening) > 1:
+            break
+        content = message.get("content")
+        if isinstance(content, list):
+            opening += [part.get(part["type"]) for part in content]
+        else:
+            opening.append(content)
+    return orjson.dumps(opening)
+
+
+def _suits(request: TextRequest, config: ModelConfig, name: str, fields: Json) -> bool:
+    if name in _TOKEN_LIMITS:
+        return all(fields.get(limit) is None for limit in _TOKEN_LIMITS)
+    if name in _TOOL_OPTIONS:
+        return bool(fields.get("tools"))
+    if name == "n":
+        return request.options.default_n
+    if name == "logprobs":  # A switch in chat, and a count in completions.
+        return isinstance(config.defaults[name], bool) == (request.kind == "chat")
+    return name not in _OTHER_KINDS_FIELDS[request.kind]
+
+
+def _has_instructions(messages: list[Json]) -> bool:
+    return any(message["role"] in ("system", "developer") for message in messages)
+
+
+def _options_matter(request: TextRequest) -> bool:
+    """Whether its front's options change what a replica is asked, and so belong in the key."""
+    options = request.options
+    if options.server_defaults or (options.names_stop and request.stop):
+        return True
+    return options.reshapes_history and for_unseen_template(request.messages) != request.messages
+
+
+def _prompt_tokens(request: TextRequest) -> int:
+    if request.kind == "chat":
+        return estimate_tokens(request.size, media_parts(request.messages))
+    prompts = request.prompts
+    if prompts and not isinstance(prompts[0], str):
+        return sum(map(len, prompts))
+    embeds = request.fields.get("prompt_embeds") or []
+    return estimate_tokens(request.size, [embeds] if isinstance(embeds, str) else embeds)

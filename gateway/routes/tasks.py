@@ -1,0 +1,73 @@
+"""The routes that read text and generate none: embeddings, classes, scores and tokens."""
+
+from functools import partial
+
+from gateway.core.pooling import Task
+from gateway.core.requests import TextRequest
+from gateway.fronts import messages, tokens
+from gateway.pipeline.pooling import PoolingOperation
+from gateway.pipeline.tokens import DetokenizeOperation, TokenizeOperation
+from gateway.routes.call import HttpCall
+from gateway.routes.route import Route, with_and_without_v1
+
+
+async def _pool(task: Task, call: HttpCall) -> None:
+    body = await call.json()
+    model = call.model_name(body.pop("model", None))
+    operation = PoolingOperation(task, model, body, call.size, call.cache_control)
+    await call.serve(operation)
+    call.respond(await operation.answer())
+
+
+async def tokenize_request(call: HttpCall, request: TextRequest) -> TokenizeOperation:
+    """Find the tokens that the model would get for a text request."""
+    call.log.dropped = request.dropped
+    operation = TokenizeOperation(request, call.runtime.config.limits)
+    await call.serve(operation)
+    return operation
+
+
+async def _tokenize(call: HttpCall) -> None:
+    body = await call.json()
+    model = call.model_name(body.pop("model", None))
+    others = tokens.check_tokenize(body)
+    fields = {field: value for field, value in body.items() if field not in others}
+    request = TextRequest(model, "chat" if "messages" in body else "completion", fields)
+    request.dropped = others
+    done = await tokenize_request(call, request)
+    call.respond_json(tokens.tokenize_answer(done.tokens, done.context_length))
+
+
+async def _detokenize(call: HttpCall) -> None:
+    body = await call.json()
+    model = call.model_name(body.pop("model", None))
+    call.log.dropped = tokens.check_detokenize(body)
+    operation = DetokenizeOperation(model, body["tokens"])
+    await call.serve(operation)
+    call.respond_json({"prompt": operation.text})
+
+
+async def _count(call: HttpCall) -> None:
+    done = await tokenize_request(call, messages.decode_count(await call.json()))
+    call.respond_json({"input_tokens": len(done.tokens.ids)})
+
+
+def _pooling_route(name: str, task: Task, *more_paths: str) -> Route:
+    return Route(name, (*with_and_without_v1(f"/{name}"), *more_paths), partial(_pool, task))
+
+
+ROUTES = (
+    _pooling_route("embeddings", "embed"),
+    _pooling_route("classify", "classify"),
+    _pooling_route("score", "score"),
+    _pooling_route("rerank", "rerank", "/v2/rerank"),
+    _pooling_route("pooling", "pooling"),
+    Route("tokenize", with_and_without_v1("/tokenize"), _tokenize),
+    Route("detokenize", with_and_without_v1("/detokenize"), _detokenize),
+    Route(
+        "count_tokens",
+        with_and_without_v1("/messages/count_tokens"),
+        _count,
+        error_body=messages.FRONT.error_body,
+    ),
+)

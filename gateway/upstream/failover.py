@@ -1,0 +1,134 @@
+"""Runs a task on one replica after another, until one does it."""
+
+import asyncio
+import random
+import time
+from abc import ABC, abstractmethod
+
+from gateway.core.errors import GatewayError, InvalidRequest, Outcome, ReplicaError, Unavailable
+from gateway.core.redaction import redact, shorten
+from gateway.core.stats import AttemptStats, GenerationStats
+from gateway.routing.pool import Lease, Pool, Replica
+from gateway.upstream.attempt import Attempt
+from gateway.upstream.context import RequestContext
+
+# A request that breaks replicas must not get to break them all.
+_MAX_FAILURES = 3
+_MAX_DETAIL = 2000
+_REFUSED = "The replica refused the request."
+
+
+class UpstreamTask(ABC):
+    """Work that one replica does. It is also the pool's `RoutingRequest`."""
+
+    __slots__ = ("context", "stats", "tried")
+
+    # Whether the client has had a part, so that another attempt is a resume, not a retry.
+    committed: bool
+
+    def __init__(self, context: RequestContext, stats: GenerationStats) -> None:
+        self.context = context
+        self.stats = stats
+        self.tried: list[Replica] = []
+
+    @property
+    @abstractmethod
+    def refusal(self) -> InvalidRequest | None:
+        """Why a replica could not take it. The client hears this if none of them can."""
+
+    @abstractmethod
+    def accepts(self, replica: Replica) -> bool:
+        """Whether the replica can serve it."""
+
+    @abstractmethod
+    async def run(self, attempt: Attempt) -> None:
+        """Do the work on the attempt's replica."""
+
+    def affinity(self) -> bytes:
+        """What requests with a common prefix have in common. By default there is no prefix."""
+        return random.randbytes(16)
+
+    async def recover(self, error: ReplicaError) -> bool:
+        """Get ready for another attempt, or say that there can be none."""
+        return not self.committed
+
+    def can_fall_back(self) -> bool:
+        """Whether another model could answer now, so that no hung replica is worth a wait."""
+        return not self.committed and self.context.target.has_healthy_fallback()
+
+
+async def run_with_failover(task: UpstreamTask) -> None:
+    """Run `task` on a replica of its target, and on others if that one fails."""
+    target, stats = task.context.target, task.stats
+    pool = target.model.pool
+    failures = 0
+    recoveries: dict[Replica, int] = {}  # Of those tried, as their attempts ended.
+    while True:
+        if target.fallbacks and task.can_fall_back():
+            pool.refuse_if_stuck(task)
+        lease = pool.try_acquire(task) or await _wait_for_lease(pool, task)
+        if target.fallbacks:
+            lease.has_fallback = task.can_fall_back
+        stats.backend, stats.waiting = lease.replica.name, False
+        stats.attempts.append(entry := AttemptStats(pool.name, stats.backend, time.monotonic()))
+        stats.resumes += task.committed
+        try:
+            await task.run(Attempt(task.context, lease, entry))
+        except ReplicaError as error:
+            _note_failure(entry, error, lease)
+            lease.release(error.outcome, error.summary)
+            task.tried.append(lease.replica)
+            recoveries[lease.replica] = lease.replica.health.recoveries
+            failures += error.outcome in (Outcome.FAILED, Outcome.TIMED_OUT) or error.died_on_it
+            tried = len(task.tried)
+            if not await task.recover(error):
+                raise
+            # Recovering from a stream that made progress forgets the earlier failures.
+            if len(task.tried) < tried:
+                failures = min(failures, len(task.tried))
+            task.tried[:] = [old for old in task.tried if not _has_come_back(old, recoveries)]
+            if failures >= _MAX_FAILURES or not pool.has_other(task):
+                raise
+            if not pool.may_retry(error.outcome, lease):
+                raise
+            stats.retries += not task.committed
+        except InvalidRequest as error:
+            _note_failure(entry, error, lease)
+            raise
+        else:
+            lease.release(Outcome.ANSWERED)
+            return
+        finally:
+            entry.ended = time.monotonic()
+            lease.release(Outcome.NEUTRAL)
+
+
+def _note_failure(entry: AttemptStats, error: GatewayError, lease: Lease) -> None:
+    redact(error, lease.replica.endpoint)
+
+    entry.error = error.summary if isinstance(error, ReplicaError) else _REFUSED
+    entry.detail = shorten(error.message, _MAX_DETAIL)
+
+
+def _has_come_back(replica: Replica, recoveries: dict[Replica, int]) -> bool:
+    health = replica.health
+    return health.healthy and health.recoveries > recoveries.get(replica, health.recoveries)
+
+
+async def _wait_for_lease(pool: Pool, task: UpstreamTask) -> Lease:
+    began = time.monotonic()
+    task.stats.waiting = True
+    waited = asyncio.Event()  # Stays clear if the pool refuses at once.
+    asyncio.get_running_loop().call_soon(waited.set)
+    try:
+        return await pool.acquire(task)
+    except Unavailable as error:
+        if task.refusal is None or task.tried:
+            raise
+        if all(replica.capabilities or not replica.config.weight for replica in pool.replicas):
+            raise task.refusal from None
+        # One that has never been reached might have taken it.
+        raise Unavailable(f"{task.refusal.message} {error.message}") from None
+    finally:
+        if waited.is_set():
+            task.stats.queued += time.monotonic() - began
