@@ -59,10 +59,10 @@ async def _find(config: Config, offline: bool) -> dict[str, list[Finding]]:
 
 async def _redis(link: RedisLink) -> list[Finding]:
     try:
-        await link.ping()
+        await link.check()
     except RedisUnavailable as error:
         return [("fault", str(error))]
-    return [("ok", "It answers, runs scripts and takes writes.")]
+    return [("ok", "It allows every command that the gateway uses.")]
 
 
 async def _model(model: Model, offline: bool) -> list[Finding]:

@@ -8,6 +8,7 @@ does end, the link is up again at once. Only after `_GIVE_UP` is the connection 
 import asyncio
 import contextlib
 import logging
+import secrets
 import time
 from collections import deque
 from collections.abc import AsyncIterator
@@ -25,6 +26,18 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 Argument = str | bytes | int
+
+# Every command that the gateway sends or runs in a script, with the arguments that follow a key
+# when `check` tries it. A test holds this table to the source, and the manual's ACL to this table.
+COMMANDS: dict[str, tuple[Argument, ...]] = {
+    "SET": ("", "PX", 1000),
+    "GET": (),
+    "GETRANGE": (0, 0),
+    "PTTL": (),
+    "DEL": (),
+    "UNLINK": (),
+}
+KEYLESS_COMMANDS: dict[str, tuple[Argument, ...]] = {"PING": (), "TIME": (), "SCAN": (0,)}
 
 _TICK = 0.01
 _GIVE_UP = 3.0
@@ -45,17 +58,23 @@ class RedisUnavailable(Unavailable):
 
 @dataclass(slots=True)
 class _Batch:
+    """Commands that go in one round trip, and the callers that wait for their replies."""
+
     commands: list[tuple[Argument, ...]] = field(default_factory=list)
     waiters: dict[int, asyncio.Future[Any]] = field(default_factory=dict)
     size: int = 0
 
 
 class RedisLink:
+    """One worker's connection to Redis. While `up` is false, callers go on without it."""
+
     def __init__(self, config: RedisConfig) -> None:
         self.configured = bool(config.url.get_secret_value())
         self.prefix = config.prefix
         self.up = False
         self._config = config
+        # A write, so that a master that has become a replica refuses it.
+        self._ping: tuple[Argument, ...] = ("DEL", f"{self.prefix}ping")
         self._errors = 0
         self._last_error: str | None = None
         self._next_warning = 0.0
@@ -87,6 +106,7 @@ class RedisLink:
             await asyncio.wait_for(self._tried.wait(), _BRIEFLY)
 
     async def close(self) -> None:
+        """Send the last writes, waiting briefly for them, and disconnect."""
         if self._task is None:
             return
         deadline = time.monotonic() + _BRIEFLY
@@ -101,7 +121,7 @@ class RedisLink:
         self._release_waiters("The link to Redis is closed.")
 
     def call(self, *command: Argument) -> asyncio.Future[Any]:
-        """The reply, or `RedisUnavailable`. A command that was late may still take effect."""
+        """Send a command. Gives its reply, or `RedisUnavailable`: then it may still take effect."""
         waiter = asyncio.get_running_loop().create_future()
         if self.up:
             batch = self._enqueue(command, _COMMAND_SIZE)
@@ -115,16 +135,25 @@ class RedisLink:
         if self._task is not None and self._unsent_size < _MAX_UNSENT:
             self._enqueue(command, _COMMAND_SIZE + size)
 
-    async def ping(self) -> None:
-        """Raise `RedisUnavailable` unless Redis does what the gateway needs: scripts that write."""
-        script = "return redis.call('SET', KEYS[1], '', 'PX', 1)"
+    async def check(self) -> None:
+        """Raise `RedisUnavailable` unless Redis allows all that the gateway asks of it."""
+        # Through a script, so that a cluster sends each command to the node of the key.
+        script = "cmsgpack.pack(redis.call(unpack(ARGV)))"
+        names, commands = [], []
+        # A lone node of a cluster takes only some keys.
+        for key in (f"{self.prefix}{secrets.token_hex(8)}" for _ in range(16)):
+            keyed = {name: (key, *rest) for name, rest in COMMANDS.items()}
+            for name, arguments in (keyed | KEYLESS_COMMANDS).items():
+                names.append(name)
+                commands.append(("EVAL", script, 1, key, name, *arguments))
         async with self._own_client() as client, asyncio.timeout(_GIVE_UP):
             await client.ping()
-            # A lone node of a cluster takes only some keys.
-            keys = [f"{self.prefix}ping:{number}" for number in range(16)]
-            for reply in await client.run([("EVAL", script, 1, key) for key in keys]):
-                if isinstance(reply, Exception):
-                    raise reply
+            replies = zip(names, await client.run(commands), strict=True)
+            refused = {name: reply for name, reply in replies if isinstance(reply, Exception)}
+        if refused:
+            what = "scripts or keys" if len(refused) == len(set(names)) else ", ".join(refused)
+            reason = self._describe(next(iter(refused.values())))
+            raise RedisUnavailable(f"Redis refuses the gateway's {what}: {reason}")
 
     async def delete_matching(self, pattern: str) -> None:
         """Delete the keys that match after the prefix, or raise `RedisUnavailable`."""
@@ -132,6 +161,7 @@ class RedisLink:
             await client.delete_matching(self.prefix + pattern, _GIVE_UP)
 
     def status(self) -> Json:
+        """What `/admin/status` shows of the link."""
         return {
             "configured": self.configured,
             "up": self.up,
@@ -169,7 +199,7 @@ class RedisLink:
     def _ping_regularly(self) -> None:
         """So that an idle link finds a failure before a request does."""
         if self.up and not self._unsent:
-            self.send("EXISTS", f"{self.prefix}ping")
+            self.send(*self._ping)
         self._pinger = asyncio.get_running_loop().call_later(_PING_PAUSE, self._ping_regularly)
 
     async def _keep_connected(self, client: "RedisClient") -> None:
@@ -177,6 +207,7 @@ class RedisLink:
             try:
                 async with asyncio.timeout(_GIVE_UP):
                     await client.ping()
+                    await client.run([self._ping])
                 async with asyncio.timeout(None) as self._give_up:
                     self._come_up()
                     await self._send_batches(client)

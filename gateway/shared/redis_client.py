@@ -56,6 +56,7 @@ class RedisClient:
             self._redis = Redis.from_pool(ConnectionPool(**options))
 
     async def ping(self) -> None:
+        """Connect if need be, and raise unless every master answers."""
         if isinstance(self._redis, RedisCluster):
             # redis-py forgets the URL's name for the addresses it learns, which may all change.
             await self._redis.initialize(additional_startup_nodes_info=[self._named_node])
@@ -64,7 +65,7 @@ class RedisClient:
             await self._redis.ping()
 
     async def run(self, commands: list[tuple[Any, ...]]) -> list[Any]:
-        """The replies in order, with an exception in place of each that Redis refused."""
+        """Send commands in one round trip. A refused one has an exception in place of its reply."""
         pipeline = self._redis.pipeline(transaction=False)
         for command in commands:
             pipeline.execute_command(*command)
@@ -72,12 +73,15 @@ class RedisClient:
         for reply in replies:
             if isinstance(reply, _FATAL):
                 raise reply
+            # Redis 6.2 wraps the errors of a script's commands in one of its own.
+            if isinstance(reply, exceptions.ResponseError) and "-READONLY " in str(reply):
+                raise reply
             if isinstance(reply, exceptions.MovedError) and isinstance(self._redis, Redis):
                 reply.args = ("the server is a node of a cluster; set redis.cluster",)
         return replies
 
     async def delete_matching(self, pattern: str, step_timeout: float) -> None:
-        """Every key that exists throughout the call goes. Redis serves others meanwhile."""
+        """Delete every matching key that exists throughout the call, in small steps."""
         async with asyncio.timeout(step_timeout):
             await self.ping()
         if not isinstance(self._redis, RedisCluster):
@@ -87,7 +91,7 @@ class RedisClient:
             await self._delete_on_node(pattern, step_timeout, target_nodes=node)
 
     async def disconnect(self) -> None:
-        """The next command connects anew, to whichever servers are masters by then."""
+        """Close the connections. The next command connects to whichever servers are masters."""
         await self._redis.aclose()
         if self._sentinel:
             await self._sentinel.aclose()

@@ -1,8 +1,10 @@
 import asyncio
 import contextlib
+import re
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import trustme
@@ -13,9 +15,11 @@ from gateway.cache import Cache
 from gateway.config.cache import CacheConfig, RedisConfig
 from gateway.config.keys import KeyConfig
 from gateway.core.errors import RateLimited
-from gateway.shared.redis import RedisLink, RedisUnavailable
+from gateway.shared import redis
+from gateway.shared.redis import COMMANDS, KEYLESS_COMMANDS, RedisLink, RedisUnavailable
 from tests.support.cache import Client, Numbering, chat, model_of, until
 from tests.support.ports import free_port
+from tests.support.process import ROOT
 from tests.support.redis import RedisServer
 
 
@@ -31,7 +35,7 @@ async def linked(url, **settings):
 
 
 async def caches_and_clears(link):
-    await link.ping()
+    await link.check()
     cache = Cache(CacheConfig(), link, None)
     model = model_of(cache)
 
@@ -132,15 +136,65 @@ async def test_passwords(caplog):
         await wrong.start()
         await until(lambda: wrong.status()["errors"])
         with pytest.raises(RedisUnavailable, match="invalid username-password") as raised:
-            await wrong.ping()
+            await wrong.check()
         await wrong.close()
     assert "horse" not in f"{raised.value} {wrong.status()} {caplog.text}"
 
 
-async def test_ping_notices_that_scripts_are_forbidden():
-    server = RedisServer("user default on nopass ~* +@all -eval")
-    with server, pytest.raises(RedisUnavailable, match="eval"):
-        await RedisLink(RedisConfig(url=server.url)).ping()
+async def test_the_check_notices_each_command_that_is_forbidden(server):
+    link = RedisLink(RedisConfig(url=server.url))
+    with server.client() as db:
+        for name in ["EVAL", *COMMANDS, *KEYLESS_COMMANDS]:
+            db.execute_command("ACL", "SETUSER", "default", "+@all", f"-{name}")
+            with pytest.raises(RedisUnavailable, match=rf"(?i)\b{name}\b"):
+                await link.check()
+        db.execute_command("ACL", "SETUSER", "default", "+@all", "resetkeys", "~gateway:cache:*")
+        with pytest.raises(RedisUnavailable, match="keys"):
+            await link.check()
+
+
+def test_the_check_knows_every_command_in_the_source(server):
+    with server.client() as db:
+        real = {name.upper() for name in db.command()}
+    used = set()
+    for file in (ROOT / "gateway").rglob("*.*"):
+        source = file.read_text() if file.suffix in (".py", ".lua") else ""
+        if re.search(r"RedisLink|redis\.p?call", source) and file != Path(redis.__file__):
+            sent = re.findall(r"(?:call|send)\(\s*[\"'](\w+)[\"']", source)
+            used |= {*map(str.upper, sent), *re.findall(r"[\"']([A-Z]+)[\"']", source)}
+    assert used >= {"EVAL", "GETRANGE", "TIME"}
+    unknown = (used & real) - {"EVAL", *COMMANDS, *KEYLESS_COMMANDS}
+    assert not unknown, "Add these to COMMANDS in shared/redis.py, and to the manual's ACL."
+
+
+def documented_user():
+    """The manual's ACL, as a line of redis.conf."""
+    command = re.search(r"ACL SETUSER (.*?)\n```", (ROOT / "docs/caching.md").read_text(), re.S)
+    return "user " + " ".join(command[1].replace("\\", "").replace("'", "").split())
+
+
+async def test_the_documented_acl_works():
+    with RedisServer(documented_user()) as server:
+        async with linked(server.url.replace("//", "//gateway:PASSWORD@") + "/2") as link:
+            await caches_and_clears(link)
+            await shares_limits(link)
+            assert link.status()["errors"] == 0
+
+
+async def test_a_demoted_master_is_noticed_while_idle_and_in_a_script(server):
+    async with linked(server.url) as link:
+        with server.client() as db:
+            db.replicaof("127.0.0.1", free_port())
+            with pytest.raises(RedisUnavailable):
+                await link.call("EVAL", "return redis.call('SET', KEYS[1], 1)", 1, "a")
+            assert not link.up
+            db.replicaof("NO", "ONE")
+            await until(lambda: link.up)
+            db.replicaof("127.0.0.1", free_port())
+            await until(lambda: not link.up)
+            errors = link.status()["errors"]
+            await until(lambda: link.up or link.status()["errors"] > errors + 1)
+            assert not link.up
 
 
 @pytest.fixture
@@ -164,7 +218,7 @@ class Deployment(contextlib.ExitStack):
 
     def server(self, *settings, password="secret", sentinel=False):
         if not sentinel:
-            settings += ("masterauth secret", "repl-diskless-sync-delay 0")
+            settings += (documented_user(), "masterauth secret", "repl-diskless-sync-delay 0")
         if self._tls:
             settings += ("tls-replication yes", "tls-cluster yes")
         server = RedisServer(*settings, password=password, tls=self._tls, sentinel=sentinel)
@@ -205,7 +259,7 @@ async def test_tls_with_a_custom_ca(tls):
             await caches_and_clears(link)
             await shares_limits(link)
         with pytest.raises(RedisUnavailable, match="certificate verify failed"):
-            await RedisLink(RedisConfig(url=server.url)).ping()
+            await RedisLink(RedisConfig(url=server.url)).check()
 
 
 async def test_sentinel_leads_to_the_new_master(deployment):
@@ -223,7 +277,8 @@ async def test_sentinel_leads_to_the_new_master(deployment):
     sentinel = {"master": "Main", "peers": [f"127.0.0.1:{watching.port}"], "password": "other"}
     dead_sentinel = deployment.server()
     dead_sentinel.kill()
-    async with linked(dead_sentinel.url, sentinel=sentinel, **deployment.trust) as link:
+    url = dead_sentinel.url.replace(":secret@", "gateway:PASSWORD@")
+    async with linked(url, sentinel=sentinel, **deployment.trust) as link:
         await caches_and_clears(link)
         master.kill()
         await until(lambda: not link.up)
@@ -236,8 +291,9 @@ async def test_sentinel_leads_to_the_new_master(deployment):
 async def test_cluster(deployment):
     one, two = await deployment.cluster()
     with pytest.raises(RedisUnavailable, match=r"set redis\.cluster"):
-        await RedisLink(RedisConfig(url=one.url, **deployment.trust)).ping()
-    async with linked(one.url, cluster=True, **deployment.trust) as link:
+        await RedisLink(RedisConfig(url=one.url, **deployment.trust)).check()
+    url = one.url.replace(":secret@", "gateway:PASSWORD@")
+    async with linked(url, cluster=True, **deployment.trust) as link:
         await caches_and_clears(link)
         await shares_limits(link)
         assert one.db.dbsize() and two.db.dbsize()
