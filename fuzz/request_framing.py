@@ -9,9 +9,11 @@ import h11
 from uvicorn.server import ServerState
 
 from fuzz.inputs import HTTP_FRAGMENTS, cuttings, damage
+from gateway.config.schema import Limits
 
 with atheris.instrument_imports(include=["gateway.web"]):
-    from gateway.web.connection import REQUEST_TIME, HttpConnection
+    from gateway.web.connection import HttpConnection
+    from gateway.web.connections import Connections
 
 _POST = b"POST /a?b HTTP/1.1\r\nHost: x\r\n"
 SOUND = [
@@ -21,6 +23,7 @@ SOUND = [
     _POST + b"Expect: 100-continue\r\nContent-Length: 2\r\n\r\nok",
     _POST + b"Connection: upgrade\r\nUpgrade: h2c\r\nContent-Length: 2\r\n\r\nok",
 ]
+LIMITS = Limits()
 LOOP = asyncio.new_event_loop()
 
 
@@ -37,6 +40,9 @@ class Socket(asyncio.Transport):
 
     def is_closing(self) -> bool:
         return self.closed
+
+    def get_write_buffer_size(self) -> int:
+        return 0
 
     def pause_reading(self) -> None:
         self.paused = True
@@ -64,7 +70,9 @@ async def serve(pieces: list[bytes]) -> list[tuple]:
                 await send({"type": "http.response.start", "status": 200})
                 await send({"type": "http.response.body", "body": b"ok"})
 
-    connection = HttpConnection(SimpleNamespace(loaded_app=app), state, {REQUEST_TIME: lambda: 60})
+    connection = HttpConnection(
+        SimpleNamespace(loaded_app=app), state, {}, connections=Connections(lambda: LIMITS)
+    )
     connection.connection_made(socket)
     for piece in pieces:
         if socket.closed:

@@ -11,8 +11,10 @@ import socket
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any, cast
 
 import click
 import uvicorn
@@ -24,6 +26,7 @@ from gateway.loader import Loader
 from gateway.observe.logs import configure_logging
 from gateway.service import Service
 from gateway.web.connection import HttpConnection
+from gateway.web.connections import Connections
 
 logger = logging.getLogger(__name__)
 
@@ -72,9 +75,10 @@ def run_worker(
 
 class _Server(uvicorn.Server):
     def __init__(self, service: Service, base_url: str | None, supervisor_pid: int | None) -> None:
+        self._connections = Connections(lambda: service.config.limits)
         config = uvicorn.Config(
             App(service),
-            http=HttpConnection,
+            http=cast(Any, partial(HttpConnection, connections=self._connections)),
             ws="none",
             lifespan="on",
             interface="asgi3",
@@ -147,7 +151,7 @@ class _Server(uvicorn.Server):
         return not self.force_exit and time.monotonic() < deadline
 
     def _stop(self, at_once: bool = False) -> None:
-        self._service.draining = self.should_exit = True
+        self._service.draining = self._connections.draining = self.should_exit = True
         self.force_exit |= at_once
 
     def _interrupt(self) -> None:

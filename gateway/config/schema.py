@@ -46,6 +46,8 @@ class ServerConfig(Section):
 class Limits(Section):
     """Bounds on what clients and replicas may send."""
 
+    connections: Count = 20_000
+    """Client connections of each worker. At the limit, idle and slow ones give way first."""
     request_time: Duration = 60
     """The time that a client may take to send its request."""
     json_depth: Annotated[int, Field(ge=8, le=200)] = 100

@@ -6,16 +6,17 @@ it lets a client take for ever over a request's head.
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
 from typing import Any, cast
 from urllib.parse import unquote
 
 import httptools
 import orjson
+from starlette.types import Receive, Scope, Send
 from uvicorn.config import Config
 from uvicorn.server import ServerState
 
 from gateway.core.events import Backpressure
+from gateway.web.connections import Connections
 from gateway.web.exchange import ClientExchange
 from gateway.web.writer import WRITER, Headers
 
@@ -23,6 +24,11 @@ from gateway.web.writer import WRITER, Headers
 REQUEST_TIME = "gateway.request_time"
 
 MAX_HEAD = 64 * 2**10
+_MAX_HEADERS = 500
+# Larger reads are parsed in slices: they can hold thousands of tiny chunks or requests.
+_SLICE = 32 * 2**10
+# Past the bound on connections, a tenth more get this long to send a request and hear why not.
+_SURPLUS_TIME = 2.0
 # Longer than the 60 s of common proxies, so that they close first and never reuse a closing socket.
 _KEEP_ALIVE = 75.0
 _ASGI = {"version": "3.0", "spec_version": "2.3"}
@@ -41,11 +47,13 @@ class HttpConnection(asyncio.Protocol):
         server_state: ServerState,
         app_state: dict[str, Any],
         _loop: asyncio.AbstractEventLoop | None = None,
+        *,
+        connections: Connections,
     ) -> None:
         self.backlog: Backpressure = None
         self._app = config.loaded_app
         self._server = server_state
-        self._request_time: Callable[[], float] = app_state[REQUEST_TIME]
+        self._connections = connections
         self._loop = _loop or asyncio.get_running_loop()
         self._parser = httptools.HttpRequestParser(self)
         self._url = b""
@@ -55,18 +63,26 @@ class HttpConnection(asyncio.Protocol):
         self._arriving: ClientExchange | None = None
         self._exchanges: deque[ClientExchange] = deque()  # The first one is being answered.
         self._unsent = 0
+        self._unparsed = memoryview(b"")  # The socket is not read while there is any.
+        self._paused = self._admitted = False
+        self._hosts = 0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self._server.connections.add(cast(Any, self))
         self._client = _address(transport.get_extra_info("peername"))
         self._local = _address(transport.get_extra_info("sockname"))
-        self._deadline = self._loop.time() + _KEEP_ALIVE
+        self._admitted = self._connections.admit(self, self._loop.time())
+        self._await_request()
         self._check_deadline()
+        if not self._admitted and len(self._server.connections) > 1.1 * self._connections.most + 50:
+            self._refuse(503, self._too_many())
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._server.connections.discard(cast(Any, self))
+        self._connections.discard(self)
         self._timer.cancel()
+        self._unparsed = memoryview(b"")
         for exchange in self._exchanges:
             exchange.on_leave()
         self._exchanges.clear()
@@ -75,6 +91,42 @@ class HttpConnection(asyncio.Protocol):
         del self._parser  # It refers back to this.
 
     def data_received(self, data: bytes) -> None:
+        if len(data) <= _SLICE and not self._unparsed:
+            self._parse(data)
+            return
+        self._unparsed = memoryview(bytes(self._unparsed) + data)
+        self._connections.parse_in_turns(self)
+        if self._unparsed and not self.transport.is_closing():
+            self.transport.pause_reading()
+
+    def parse_more(self) -> bool:
+        if self._paused or self.transport.is_closing():
+            return False
+        piece, rest = self._unparsed[:_SLICE], self._unparsed[_SLICE:]
+        self._unparsed = rest or memoryview(b"")
+        self._parse(bytes(piece))
+        if not (self._unparsed or self._paused or self.transport.is_closing()):
+            self.transport.resume_reading()
+        return bool(self._unparsed)
+
+    def pause_reading(self) -> None:
+        self._paused = True
+        if not self.transport.is_closing():
+            self.transport.pause_reading()
+
+    def resume_reading(self) -> None:
+        self._paused = False
+        if self._unparsed:
+            self._loop.call_soon(self._connections.parse_in_turns, self)
+        elif not self.transport.is_closing():
+            self.transport.resume_reading()
+
+    def evict(self) -> None:
+        if self._in_head or self._arriving:
+            self._refuse(503, self._too_many())
+        self.transport.abort()
+
+    def _parse(self, data: bytes) -> None:
         while data:
             self._undigested += len(data)
             try:
@@ -112,6 +164,7 @@ class HttpConnection(asyncio.Protocol):
 
     def on_message_begin(self) -> None:
         self._url, self._headers, self._expects, self._in_head = b"", [], False, True
+        self._hosts = 0
         if not self._exchanges:
             self._deadline = self._loop.time() + self._request_time()
 
@@ -122,7 +175,11 @@ class HttpConnection(asyncio.Protocol):
         if self._in_head:
             name, value = name.lower(), value.rstrip(b" \t")
             self._headers.append((name, value))
-            if name == b"expect":
+            if len(self._headers) > _MAX_HEADERS:
+                raise _Refusal(431, f"The request has more than {_MAX_HEADERS} headers.")
+            if name == b"host":
+                self._hosts += 1
+            elif name == b"expect":
                 self._expects = value.lower() == b"100-continue"
             elif name == b"transfer-encoding" and value.lower() != b"chunked":
                 raise _Refusal(501, "The only Transfer-Encoding that is supported is chunked.")
@@ -139,6 +196,9 @@ class HttpConnection(asyncio.Protocol):
             if version != "1.0":
                 raise _Refusal(505, f"The gateway speaks HTTP/1.1 and 1.0, not {version}.")
             self._expects = False  # HTTP/1.0 has no interim responses.
+        # Proxies may disagree on which of two hosts counts.
+        if self._hosts != 1 and (self._hosts or version == "1.1"):
+            raise _Refusal(400, f"The request must have one Host header, not {self._hosts}.")
         raw_path = url.path or b"/"
         path = raw_path.decode("latin-1")
         scope: dict[str, Any] = {
@@ -155,14 +215,17 @@ class HttpConnection(asyncio.Protocol):
             "query_string": url.query or b"",
             "headers": self._headers,
         }
-        keep_alive = version == "1.1" and parser.should_keep_alive() and not self._closing
+        if not self._admitted:
+            self._admitted = self._connections.admit(self, self._loop.time())
+        closing = self._closing or self._connections.draining or not self._admitted
+        keep_alive = version == "1.1" and parser.should_keep_alive() and not closing
         self._arriving = scope[WRITER] = exchange = ClientExchange(
             self, scope, keep_alive, self._expects
         )
         self._exchanges.append(exchange)
         self._deadline = _NEVER
         if len(self._exchanges) > 1 or self.backlog is not None:
-            self.transport.pause_reading()
+            self.pause_reading()
         else:
             self._run(exchange)
 
@@ -176,6 +239,7 @@ class HttpConnection(asyncio.Protocol):
         exchange, self._arriving = self._arriving, None
         if exchange is None:
             return
+        self._connections.waiting.pop(self, None)
         exchange.on_complete()
         if exchange.answered:
             self._move_on(exchange)
@@ -194,11 +258,28 @@ class HttpConnection(asyncio.Protocol):
             self._deadline = self._loop.time() + self._request_time()
 
     def _move_on(self, exchange: ClientExchange) -> None:
-        self._deadline = self._loop.time() + _KEEP_ALIVE
+        self._await_request()
         if not exchange.keep_alive:
             self.transport.close()
         elif self._exchanges:
             self._answer_next()
+
+    def _await_request(self) -> None:
+        now = self._loop.time()
+        self._deadline = now + (_KEEP_ALIVE if self._admitted else _SURPLUS_TIME)
+        # A response that is still on its way out must not be cut.
+        if self._admitted and not (self._exchanges or self.transport.get_write_buffer_size()):
+            self._connections.waiting[self] = now
+
+    def _request_time(self) -> float:
+        return self._connections.limits().request_time if self._admitted else _SURPLUS_TIME
+
+    def _too_many(self) -> str:
+        most = self._connections.most
+        return f"The gateway has its limit of {most} connections (limits.connections). Try again."
+
+    async def _turn_away(self, scope: Scope, _receive: Receive, _send: Send) -> None:
+        _respond_with_error(scope[WRITER], 503, self._too_many())
 
     def _answer_next(self) -> None:
         """A pipelined request waits its turn, and for the client to read the last response."""
@@ -206,12 +287,15 @@ class HttpConnection(asyncio.Protocol):
         if exchange.task is None and self.backlog is None and not self.transport.is_closing():
             self._deadline = _NEVER
             if len(self._exchanges) == 1:
-                self.transport.resume_reading()
+                self.resume_reading()
             self._run(exchange)
 
     def _run(self, exchange: ClientExchange) -> None:
         running = self._server.tasks
-        exchange.task = self._loop.create_task(exchange.run(self._app, running))
+        # Probes and metrics are short, and must work when the gateway is full.
+        is_served = self._admitted or exchange.scope["method"] in ("GET", "HEAD")
+        app = self._app if is_served else self._turn_away
+        exchange.task = self._loop.create_task(exchange.run(app, running))
         running.add(exchange.task)
 
     def _decline_upgrade(self, rest: bytes) -> bytes:
@@ -240,14 +324,12 @@ class HttpConnection(asyncio.Protocol):
             while not self._exchanges[-1].received:
                 self._exchanges.pop()
             self._exchanges[-1].keep_alive = False
-            self.transport.pause_reading()
+            self.pause_reading()
             return
         if not (self._arriving and self._arriving.answered):
-            error = {"message": message, "type": "invalid_request_error", "param": None}
-            body = orjson.dumps({"error": error | {"code": None}})
             refusal = ClientExchange(self, {"method": ""}, keep_alive=False, expects=False)
             self._exchanges.appendleft(refusal)
-            refusal.respond(status, [(b"content-type", b"application/json")], body)
+            _respond_with_error(refusal, status, message)
         self.transport.close()
 
     def _check_deadline(self) -> None:
@@ -255,13 +337,25 @@ class HttpConnection(asyncio.Protocol):
         now = self._loop.time()
         if now >= self._deadline:
             unsent, self._unsent = self._unsent, self.transport.get_write_buffer_size()
-            if not self._unsent and self._in_head:
+            if not (self._admitted or self._unsent):
+                self._refuse(503, self._too_many())
+            elif not self._unsent and self._in_head:
                 self._refuse(408, "The request's headers took too long (limits.request_time).")
             elif not self._unsent or unsent == self._unsent:
                 self.transport.abort()
             self._deadline = now + _KEEP_ALIVE
         pause = min(self._deadline - now, self._request_time(), _KEEP_ALIVE)
         self._timer = self._loop.call_later(pause, self._check_deadline)
+
+
+def _respond_with_error(exchange: ClientExchange, status: int, message: str) -> None:
+    """In OpenAI's shape, since no route has told which API the client speaks."""
+    headers = [(b"content-type", b"application/json")]
+    error = {"message": message, "type": "invalid_request_error", "param": None, "code": None}
+    if status == 503:
+        headers.append((b"retry-after", b"1"))
+        error |= {"type": "server_error", "code": "overloaded"}
+    exchange.respond(status, headers, orjson.dumps({"error": error}))
 
 
 def _address(address: object) -> tuple[str, int] | None:

@@ -13,6 +13,7 @@ from gateway.web.writer import Headers
 logger = logging.getLogger(__name__)
 
 _HIGH_WATER = 256 * 2**10
+_PIECE_SIZE = 48  # What a piece of a body takes in memory, besides its bytes.
 _STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
 
 
@@ -23,6 +24,10 @@ class Carrier(Protocol):
     backlog: Backpressure
 
     def common_headers(self) -> Headers: ...
+
+    def pause_reading(self) -> None: ...
+
+    def resume_reading(self) -> None: ...
 
     def on_response_end(self, exchange: "ClientExchange") -> None: ...
 
@@ -79,9 +84,9 @@ class ClientExchange:
         if self.answered:
             return
         self._body.append(data)
-        self._unread += len(data)
+        self._unread += len(data) + _PIECE_SIZE
         if self._unread > _HIGH_WATER:
-            self._carrier.transport.pause_reading()
+            self._carrier.pause_reading()
         if self._waiter is not None:
             self._wake()
 
@@ -195,8 +200,8 @@ class ClientExchange:
 
     def _take(self) -> bytes:
         data = b"".join(self._body)
-        if self._unread > _HIGH_WATER and not self._carrier.transport.is_closing():
-            self._carrier.transport.resume_reading()
+        if self._unread > _HIGH_WATER:
+            self._carrier.resume_reading()
         self._body, self._unread = [], 0
         return data
 

@@ -3,12 +3,14 @@
 import http.client
 import json
 import socket
+import time
+from contextlib import ExitStack, closing
 
 import pytest
 
 from tests.support.asking import HI
 from tests.support.process import wait_for
-from tests.support.replicas import HANG, Vllm
+from tests.support.replicas import HANG, Gate, Vllm
 
 BODY = json.dumps({"model": "m", "messages": HI}).encode()
 STREAM = json.dumps({"model": "m", "messages": HI, "stream": True}).encode()
@@ -188,6 +190,10 @@ def test_head_gets_no_body(client):
         (head(b"X-Large: " + b"a" * 70_000), 431),
         (head()[:-2] + b"X-Endless: " + b"a" * 70_000, 431),
         (head()[:-2], 408),
+        (head(*[b"A: b"] * 500), 431),
+        (b"GET /health HTTP/1.1\r\n\r\n", 400),
+        (post(BODY, b"Host: y"), 400),
+        (post(BODY, b"Host: x", version=b"1.0"), 400),
     ],
     ids=[
         "tls",
@@ -200,6 +206,10 @@ def test_head_gets_no_body(client):
         "large",
         "endless",
         "slow",
+        "many headers",
+        "no host",
+        "two hosts",
+        "two hosts in 1.0",
     ],
 )
 def test_what_is_not_a_request_gets_an_error_and_the_connection_closes(client, sent, status):
@@ -232,3 +242,44 @@ def test_leaving_closes_the_upstream_request(client, gateway, replica):
     client.close()
     wait_for(lambda: not replica.in_flight)
     assert gateway.wait_for_log(request_id="gone")["status"] == 499
+
+
+def test_http_1_0_needs_no_host(client):
+    client.send(b"GET /health HTTP/1.0\r\n\r\n")
+    assert client.response().status == 200
+
+
+def test_a_body_in_tiny_chunks_arrives_whole_and_in_order(client, replica):
+    numbers = list(range(20_000))
+    body = json.dumps({"model": "m", "messages": HI, "numbers": numbers}).encode()
+    chunks = b"".join(b"1\r\n%c\r\n" % byte for byte in body)
+    client.send(head(b"Transfer-Encoding: chunked") + chunks + b"0\r\n\r\n" + HEALTH)
+    assert [client.response().status for _ in range(2)] == [200, 200]
+    assert replica.last.json["numbers"] == numbers
+
+
+def test_at_the_limit_of_connections_only_idle_and_slow_ones_give_way(stage):
+    def connect(sent):
+        client = stack.enter_context(closing(Client(gateway.port)))
+        client.send(sent)
+        return client
+
+    replica, gate = stage.start(Vllm()), Gate()
+    replica.always(gate, "done")
+    config = {"limits": {"connections": 3}, "models": {"m": {"backends": [replica.url]}}}
+    gateway = stage.gateway(config)
+    with ExitStack() as stack:
+        time.sleep(1.1)
+        idle, slow_head, slow_body = connect(b""), connect(head()[:-2]), connect(post()[:-5])
+        time.sleep(2.2)
+        busy = [connect(post()) for _ in range(3)]
+        wait_for(lambda: replica.in_flight == 3)
+        assert idle.is_closed()
+        assert [slow_head.response().status, slow_body.response().status] == [503, 503]
+
+        refusal = connect(post(b" " * 1_000_000)).response()
+        assert (refusal.status, refusal.headers["retry-after"]) == (503, "1")
+        assert b"limits.connections" in refusal.body
+        assert connect(HEALTH).response().status == 200
+        gate.open()
+        assert [client.response().status for client in busy] == [200] * 3

@@ -92,7 +92,9 @@ def test_a_chunked_body_that_outgrows_the_memory(gateway, path):
 
 def test_a_declared_size_is_refused_before_the_body_is_sent(gateway):
     with socket.create_connection(("127.0.0.1", gateway.port), timeout=30) as client:
-        client.sendall(b"POST /v1/messages HTTP/1.1\r\ncontent-length: 99999999999\r\n\r\n")
+        client.sendall(
+            b"POST /v1/messages HTTP/1.1\r\nhost: x\r\ncontent-length: 99999999999\r\n\r\n"
+        )
         assert client.recv(4096).startswith(b"HTTP/1.1 413")
 
 
@@ -199,7 +201,7 @@ def test_looping_templates_hold_up_no_other_model(stage):
     }
     gateway = stage.gateway({"limits": {"render_time": "1h"}, "models": models})
     body = json.dumps({"model": "wild", "messages": [{"role": "user", "content": "loops"}]})
-    head = f"POST {CHAT} HTTP/1.1\r\ncontent-length: {len(body)}\r\n\r\n"
+    head = f"POST {CHAT} HTTP/1.1\r\nhost: x\r\ncontent-length: {len(body)}\r\n\r\n"
     for _ in range(40):  # More than Python's shared pool ever has threads.
         client = stage.start(socket.create_connection(("127.0.0.1", gateway.port)))
         client.sendall((head + body).encode())
