@@ -10,6 +10,10 @@ from gateway.core.events import Backpressure
 
 Headers = tuple[tuple[str, str], ...]
 
+# A timer that rings this many seconds late shows that the process has stood still.
+OWN_STALL = 0.1
+_SLICES = 4
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Endpoint:
@@ -89,6 +93,47 @@ class HttpResponse:
         return None
 
 
+class ReplicaDeadline:
+    """Like `asyncio.timeout`, but it does not count time in which this process stood still.
+
+    After a stall, timers ring before sockets are read, and a sound replica would get the blame.
+    So the time is served in slices, and a slice that ends late does not count.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        self._slice = seconds / _SLICES
+        self._left, self._excuses = _SLICES, _SLICES
+        self._timeout = asyncio.timeout(None)
+
+    async def __aenter__(self) -> "ReplicaDeadline":
+        await self._timeout.__aenter__()
+        self._begin_slice()
+        return self
+
+    async def __aexit__(self, *error: Any) -> None:
+        self._timer.cancel()
+        await self._timeout.__aexit__(*error)
+
+    def lift(self) -> None:
+        """Let the rest take as long as it needs."""
+        self._timer.cancel()
+
+    def _begin_slice(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._timer = loop.call_later(self._slice, self._end_slice, loop.time() + self._slice)
+
+    def _end_slice(self, due: float) -> None:
+        now = asyncio.get_running_loop().time()
+        if now - due > OWN_STALL and self._excuses:
+            self._excuses -= 1
+        else:
+            self._left -= 1
+        if self._left:
+            self._begin_slice()
+        else:
+            self._timeout.reschedule(now)
+
+
 async def fetch(
     transport: Transport,
     endpoint: Endpoint,
@@ -98,7 +143,7 @@ async def fetch(
 ) -> HttpResponse:
     response = HttpResponse(max_size)
     try:
-        async with asyncio.timeout(timeout):
+        async with ReplicaDeadline(timeout):
             await transport.send(endpoint, request, response)
     except TimeoutError:
         raise ReplicaTimeout(f"The replica did not answer within {timeout:g} s.") from None

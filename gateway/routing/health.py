@@ -2,15 +2,20 @@
 
 import enum
 import logging
+import math
+import time
+from collections.abc import Callable
 
 from gateway.core.capabilities import Capabilities
 from gateway.core.errors import Outcome
+from gateway.core.parameters import Json
 from gateway.routing.stats import LatencyAverage, ReplicaStats
 
 logger = logging.getLogger(__name__)
 
 _FAILURES_TO_EJECT = 3
 _SILENT_PROBES_TO_FREEZE = 3
+_ERRORS_KEPT = 5
 
 # The pause before a trial request. It stays short because probes can miss a quick restart.
 _FIRST_PAUSE = 1.0
@@ -18,19 +23,21 @@ _LONGEST_PAUSE = 4.0
 # A request that never ends holds up the next trial for this long.
 _TRIAL_TIME = 60.0
 
-# One unanswered request may be a long generation; a brief silence may be a garbage collection.
-_UNANSWERED_TO_STALL = 2
-_PEER_ANSWERS_TO_STALL = 4
-_USUAL_WAITS_TO_STALL = 3
-_SECONDS_TO_STALL = 0.5
+# A request counts as unanswered once it has waited this long, and three times as long as usual.
+_SHORTEST_WAIT = 0.5
+_USUAL_WAITS = 3
+
+SILENCE_TO_STALL = 12.0
+STALLED_TO_MOVE = 2.0
 
 
 class State(enum.IntEnum):
-    """In order of promise, for when no replica is healthy."""
+    """A replica's condition, in order of promise for when none is healthy."""
 
     HEALTHY = enum.auto()
+    SUSPECT = enum.auto()  # Silent, and perhaps only busy. It is shown as healthy.
     EJECTED = enum.auto()  # Probes pass, but requests failed.
-    STALLED = enum.auto()  # Probes pass, but it produces nothing.
+    STALLED = enum.auto()  # Probes pass, but its engine hangs.
     UNRESPONSIVE = enum.auto()  # A probe timed out.
     LOADING = enum.auto()
     DOWN = enum.auto()
@@ -38,34 +45,91 @@ class State(enum.IntEnum):
     STARTING = enum.auto()  # Not probed yet.
 
 
+class Silence:
+    """For how long a replica has owed output and shown no sign of work."""
+
+    __slots__ = ("_answers_then", "_outputs", "_pool", "_stats", "ends", "since", "unanswered")
+
+    def __init__(self, stats: ReplicaStats, pool: LatencyAverage) -> None:
+        self.since = 0.0
+        self.ends = 0  # How many silences have ended, to tell one from the next.
+        self.unanswered = 0  # Requests sent meanwhile, also those whose clients gave up.
+        self._stats = stats
+        self._pool = pool
+        self._outputs = stats.outputs
+        self._answers_then = 0
+
+    @property
+    def is_owed_output(self) -> bool:
+        return bool(self.unanswered or self._stats.leases)
+
+    @property
+    def peer_answers(self) -> int:
+        """The answers that other replicas have begun meanwhile."""
+        return self._pool.answers - self._answers_then
+
+    @property
+    def fair_wait(self) -> float:
+        """How long a request must have waited for its silence to mean anything."""
+        return max(_SHORTEST_WAIT, _USUAL_WAITS * self._pool.usual_wait)
+
+    @property
+    def is_broken(self) -> bool:
+        return self._stats.outputs != self._outputs
+
+    def length(self, now: float) -> float:
+        return now - self.since if self.is_owed_output and not self.is_broken else 0.0
+
+    def excusable(self, now: float) -> float:
+        """The silence that the work in hand, or the pool's past, would explain."""
+        return self._pool.longest_silence(now)
+
+    def add_request(self, now: float) -> None:
+        if not self.unanswered and len(self._stats.leases) <= 1:
+            self.since, self._answers_then = now, self._pool.answers
+        self.unanswered += 1
+
+    def end(self, now: float) -> None:
+        self.since, self._answers_then = now, self._pool.answers
+        self._outputs = self._stats.outputs
+        self.unanswered = 0
+        self.ends += 1
+
+
 class Health:
-    def __init__(self, label: str, stats: ReplicaStats, pool_pace: LatencyAverage) -> None:
+    """One replica's state. Its monitor, its watchdog and its leases report what they see."""
+
+    def __init__(self, label: str, stats: ReplicaStats, pool: LatencyAverage) -> None:
         self.state = State.STARTING
         self.healthy = False
         self.capabilities: Capabilities | None = None
         self.last_error = ""
         self.busy = False  # Whether it has refused a request since it last took one.
         self.recoveries = 0  # How often it has turned healthy.
+        self.silence = Silence(stats, pool)
+        self.pool = pool
+        self.probed_at = -math.inf
+        self.stalled_at = -math.inf
+        self.has_counters = False  # Whether its metrics show the engine's progress.
+        # Each is called when a request is sent. There are two during a reload.
+        self.watchers: list[Callable[[], None]] = []
         self._label = label
         self._stats = stats
-        self._pool_pace = pool_pace
-        self._latency = LatencyAverage()
+        self._errors: list[Json] = []  # The latest first.
+        self._since = time.time()
 
         # Why it must be identified before it serves again, if it must.
         self._absence: State | None = State.STARTING
         self._silent_probes = 0
-        self._last_silent_probe = float("-inf")
+        self._last_silent_probe = -math.inf
 
         self._failures = 0
         self._ejected = False
         self._pause = _FIRST_PAUSE
         self._trial_at = 0.0
 
-        self._stalled = False
-        self._outputs_seen = stats.outputs
-        self._unanswered = 0  # Requests sent since its last output.
-        self._silent_since = 0.0
-        self._pool_answers_then = 0
+        self._hang: State | None = None  # Suspect or stalled.
+        self._awaits_canary = False  # If so, no client's request is risked as a trial.
 
     @property
     def passes_probes(self) -> bool:
@@ -80,23 +144,39 @@ class Health:
         """Its capabilities, unless it has been away and may now be another server."""
         return self.capabilities if self._absence is None else None
 
+    def status(self) -> Json:
+        """Its state and since when, and its latest errors. Times are in seconds since 1970."""
+        shown = _shown(self.state)
+        return {
+            "state": shown.name.lower(),
+            "healthy": shown is State.HEALTHY,
+            "since": self._since,
+            "suspect": self.state is State.SUSPECT,
+            "last_error": self.last_error,
+            "errors": [dict(error) for error in self._errors],
+        }
+
     def admits(self, now: float) -> bool:
         """Whether it is healthy or due for a trial request."""
-        self._notice_output(now)
+        self.review(now)
+        if self._hang is State.SUSPECT or self._awaits_canary:
+            return False
         return self.healthy or (self.passes_probes and now >= self._trial_at)
 
+    def should_leave(self, sent: float, now: float) -> bool:
+        """Whether a request that was sent at that time had better go to another replica."""
+        if self.state is not State.STALLED:
+            return self.state is State.FROZEN
+        if sent > self.stalled_at:
+            return now - sent >= SILENCE_TO_STALL + STALLED_TO_MOVE  # A trial gets a fair chance.
+        return now - self.stalled_at >= STALLED_TO_MOVE
+
     def review(self, now: float) -> None:
-        """Apply the rule for stalling, which no single event sets off."""
-        self._notice_output(now)
-        if (
-            self._unanswered >= _UNANSWERED_TO_STALL
-            and self._pool_pace.answers - self._pool_answers_then >= _PEER_ANSWERS_TO_STALL
-            and now - self._silent_since >= self._patience
-            and not self._stalled
-        ):
-            self.last_error = "It produces nothing while other replicas answer."
-            self._stall(now)
-            self._update()
+        """Notice output. Tokens are only counted as they pass, so that they cost little."""
+        if self.silence.is_broken:
+            self.showed_progress(now)
+
+    # What the monitor reports.
 
     def probe_passed(self, capabilities: Capabilities, *, identified: bool) -> None:
         if capabilities != self.capabilities:
@@ -113,11 +193,11 @@ class Health:
     def probe_failed(self, absence: State, error: str) -> None:
         self._absence = absence
         self._silent_probes = 0
-        self.last_error = error
+        self._note_error(error)
         self._update()
 
     def probe_timed_out(self, began: float, now: float, error: str) -> None:
-        """Nothing else came from the replica either."""
+        """Record a probe timeout during which no request received data."""
         if began < self._last_silent_probe:
             return  # During a reload, two pools report the same silence.
         self._last_silent_probe = now
@@ -125,30 +205,59 @@ class Health:
         frozen = self._silent_probes >= _SILENT_PROBES_TO_FREEZE
         if self._absence is State.STARTING or (frozen and self._absence is None):
             self._absence = State.UNRESPONSIVE
-        self.last_error = error
+        self._note_error(error)
         self._update()
 
     def probe_excused(self) -> None:
-        """The probe came to nothing, but the replica is at work on requests."""
+        """Record a probe that came to nothing while the replica was at work on requests."""
         self._silent_probes = 0
         if self._absence is State.UNRESPONSIVE and self.capabilities is not None:
             self._absence = None
         self._update()
 
+    # What the watchdog reports.
+
+    def showed_progress(self, now: float) -> None:
+        """Record that its engine works: a token came, or a counter moved."""
+        self.silence.end(now)
+        if self._hang is not None:
+            if self._hang is State.STALLED:
+                self._trial_at = now
+            self._hang, self._awaits_canary = None, False
+            self._update()
+
+    def suspect(self) -> None:
+        """Let other replicas have the new requests, until this one shows progress."""
+        if self._hang is None:
+            self._hang = State.SUSPECT
+            self.silence.unanswered += 1  # The canary.
+            self._update()
+
+    def stall(self, now: float, error: str, *, awaits_canary: bool) -> None:
+        """Take it out as hung. Without a canary, a trial request is its way back."""
+        if self._hang is not State.STALLED:
+            self._hang, self.stalled_at = State.STALLED, now
+            self._note_error(error)
+            self._plan_trial(now)
+        self._awaits_canary = awaits_canary
+        self._update()
+
+    # What leases report.
+
     def request_sent(self, now: float) -> None:
-        if not self._unanswered:
-            self._silent_since = now
-            self._pool_answers_then = self._pool_pace.answers
-            self._outputs_seen = self._stats.outputs
-        self._unanswered += 1
+        self.review(now)
+        self.silence.add_request(now)
         if not self.healthy:
             self._trial_at = now + _TRIAL_TIME
+        for wake in self.watchers:
+            wake()
 
     def answer_began(self, sent: float, now: float, *, trial: bool) -> None:
-        self._latency.record(now - sent)
-        self._pool_pace.record(now - sent)
+        self.pool.record(now - sent)
         self.busy = False
-        self._notice_output(now)
+        if self._hang is State.SUSPECT or 0 < self._silent_probes < _SILENT_PROBES_TO_FREEZE:
+            self.pool.record_silence(now - max(sent, self.silence.since), now)
+        self.showed_progress(now)
         if trial and self._ejected:
             # Until an answer is whole, one more failure ejects it again.
             self._ejected = False
@@ -163,33 +272,29 @@ class Health:
     def request_lost(
         self, outcome: Outcome, error: str, sent: float, now: float, *, trial: bool
     ) -> None:
-        """A request ended without a whole answer, through whoever's fault."""
-        self._notice_output(now)
-        in_silence = self._unanswered > 0 and sent >= self._silent_since
-        if in_silence and outcome is Outcome.TIMED_OUT:
-            self._stalled = True
-        elif in_silence and now - sent < self._patience:
-            self._unanswered -= 1  # It was given no time to answer.
+        """Record a request that ended without a whole answer, through whoever's fault."""
+        self.review(now)
+        silence = self.silence
+        if silence.unanswered and sent >= silence.since:
+            if outcome is Outcome.TIMED_OUT:
+                self.stall(now, error, awaits_canary=self._awaits_canary)
+            elif outcome is not Outcome.NEUTRAL or now - sent < silence.fair_wait:
+                silence.unanswered -= 1  # It answered with an error, or was given no time.
 
         if outcome in (Outcome.NEUTRAL, Outcome.BUSY):
             self.busy |= outcome is Outcome.BUSY
             if trial:
                 self._trial_at = now
         else:
-            self.last_error = error or f"A request ended as {outcome.value}."
+            self._note_error(error or f"A request ended as {outcome.value}.")
             self._stats.failures += 1
             if outcome is Outcome.UNREACHABLE:
                 self._absence = State.DOWN
             else:
                 self._count_failure(now, trial)
-        if self._stalled:
-            self._stall(now)
+        if self._hang is State.STALLED:
+            self._plan_trial(now)
         self._update()
-
-    @property
-    def _patience(self) -> float:
-        latency = self._latency if self._latency.answers else self._pool_pace
-        return max(_SECONDS_TO_STALL, _USUAL_WAITS_TO_STALL * latency.usual_wait)
 
     def _count_failure(self, now: float, trial: bool) -> None:
         self._failures += 1
@@ -201,31 +306,29 @@ class Health:
         self._trial_at = now + self._pause
         self._pause = min(2 * self._pause, _LONGEST_PAUSE)
 
-    def _stall(self, now: float) -> None:
+    def _plan_trial(self, now: float) -> None:
         # Requests that still wait there are as good as a trial.
-        self._stalled = True
         self._trial_at = now + (_TRIAL_TIME if self._stats.leases else _LONGEST_PAUSE)
 
-    def _notice_output(self, now: float) -> None:
-        if self._stats.outputs != self._outputs_seen:
-            self._outputs_seen = self._stats.outputs
-            self._unanswered = 0
-            if self._stalled:
-                self._stalled = False
-                self._trial_at = now
-                self._update()
+    def _note_error(self, error: str) -> None:
+        """An error that repeats keeps one entry, so that it does not push the others out."""
+        self.last_error = error
+        earlier = sum(entry["count"] for entry in self._errors if entry["error"] == error)
+        others = [entry for entry in self._errors if entry["error"] != error]
+        latest = {"time": time.time(), "error": error, "count": earlier + 1}
+        self._errors = [latest, *others][:_ERRORS_KEPT]
 
     def _update(self) -> None:
-        state = self._judge()
-        if state is self.state:
+        before, self.state = self.state, self._judge()
+        self.healthy = self.state is State.HEALTHY
+        if _shown(self.state) is _shown(before):
             return
-        self.state = state
-        self.healthy = state is State.HEALTHY
-        if self.healthy:
+        self._since = time.time()
+        if self.state <= State.SUSPECT:
             self.recoveries += 1
             logger.info("%s is healthy.", self._label)
         else:
-            logger.warning("%s is %s: %s", self._label, state.name.lower(), self.last_error)
+            logger.warning("%s is %s: %s", self._label, self.state.name.lower(), self.last_error)
 
     def _judge(self) -> State:
         if self._silent_probes >= _SILENT_PROBES_TO_FREEZE:
@@ -234,6 +337,10 @@ class Health:
             return self._absence
         if self._silent_probes:
             return State.UNRESPONSIVE
-        if self._stalled:
-            return State.STALLED
-        return State.EJECTED if self._ejected else State.HEALTHY
+        if self._ejected and self._hang is not State.STALLED:
+            return State.EJECTED
+        return self._hang or State.HEALTHY
+
+
+def _shown(state: State) -> State:
+    return State.HEALTHY if state is State.SUSPECT else state

@@ -11,10 +11,11 @@ from gateway.config.models import ModelConfig, ReplicaConfig
 from gateway.core.http import Endpoint
 from gateway.routing.discovery import Host, Resolver, host_to_resolve
 from gateway.routing.health import Health, State
-from gateway.routing.monitor import Monitor
+from gateway.routing.monitor import Monitor, Pacer, ProbeBudget
 from gateway.routing.replica import Replica
 from gateway.routing.state import PoolState
 from gateway.routing.stats import ReplicaStats
+from gateway.routing.watchdog import Watchdog
 
 
 class ReplicaSet:
@@ -40,11 +41,42 @@ class ReplicaSet:
         self._monitors: dict[str, Monitor] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._closed = False
+        self._pacer = Pacer(ProbeBudget(), state.clock, lambda: len(state.queue) > 0)
         known = state.replicas()
         self.replicas: tuple[Replica, ...] = tuple(
             self._enrol(name, backend, address, known.get(name))
             for name, backend, address in self._list()
         )
+
+    @property
+    def has_fallback(self) -> bool:
+        return bool(self._config.fallback)
+
+    @property
+    def has_alternative(self) -> bool:
+        """Whether a request could go to another replica, or to another model."""
+        return len(self._monitors) > 1 or self.has_fallback
+
+    def watchdogs(self) -> list[Watchdog]:
+        return [monitor.watchdog for monitor in self._monitors.values() if monitor.watchdog]
+
+    def note_activity(self, replica: Replica) -> None:
+        """Probe at the full rate again, and soon if a request has found the replica down."""
+        self._pacer.note_use()
+        if not replica.health.passes_probes:
+            self._pacer.wake(replica.name)
+
+    async def passes_probe(self, replica: Replica, patience: float | None = None) -> bool:
+        """Probe a replica now. False also if that takes longer than `patience`."""
+        if not (monitor := self._monitors.get(replica.name)) or self._closed:
+            return replica.health.passes_probes
+        done, _ = await asyncio.wait([monitor.probe()], timeout=patience)
+        return bool(done) and replica.health.passes_probes
+
+    async def generates(self, replica: Replica, timeout: float) -> bool:
+        """Whether a replica answers a request for one token in time."""
+        monitor = self._monitors.get(replica.name)
+        return bool(monitor and monitor.watchdog and await monitor.watchdog.generates(timeout))
 
     async def start(self) -> None:
         """Returns when all that is new has been resolved and probed once."""
@@ -72,6 +104,7 @@ class ReplicaSet:
 
     async def identify(self, enough: Callable[[], bool]) -> None:
         """Probe the replicas that were never identified, once each, until `enough` is known."""
+        self._pacer.note_use()
         probes: dict[Replica, asyncio.Task[None]] = {}
         while not (self._closed or enough()):
             for replica in self.replicas:
@@ -98,13 +131,16 @@ class ReplicaSet:
     async def _keep_looking_up(self, host: Host, first: asyncio.Task[None]) -> None:
         await first
         while True:
-            await asyncio.sleep(self._config.health.interval)
+            await self._rest(host)
             await self._look_up(host)
 
     async def _keep_arranging(self) -> None:
         while True:
-            await asyncio.sleep(self._config.health.interval)
+            await self._rest(self)
             self._arrange()
+
+    async def _rest(self, owner: object) -> None:
+        await self._pacer.rest(owner, self._state.clock(), lambda: self._config.health.interval)
 
     def _arrange(self) -> None:
         """Monitor the replicas, and former ones too while they could freeze with requests."""
@@ -119,7 +155,7 @@ class ReplicaSet:
         for replica in wanted.values():
             host = self._hosts.get(host_to_resolve(replica.config))
             if host is None or host.looked_up:
-                self._monitor(replica).start()
+                self._monitor(replica).start(self, self._pacer)
 
     def _monitor(self, replica: Replica) -> Monitor:
         monitor = self._monitors.get(replica.name)
@@ -167,6 +203,7 @@ class ReplicaSet:
                 endpoint = old.endpoint  # The transport keeps its connections under this key.
             if old.identity == identity:
                 health = old.health
+        self._pacer.budget.replicas.add(health)
         return Replica(name, endpoint, backend, backend.weight, stats, health, identity)
 
     def _identity(self, backend: ReplicaConfig) -> tuple[object, ...]:

@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from gateway.routing.lease import Lease
 
+_SILENCE_MEMORY = 300.0
+
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
 class ReplicaStats:
-    """One replica's. Counting, where a timestamp might be expected, spares each token a clock."""
+    """One replica's traffic. Reads are counted, not timed, to spare each token a clock."""
 
     leases: "set[Lease]" = field(default_factory=set)
     requests: int = 0
@@ -20,11 +22,21 @@ class ReplicaStats:
 
 @dataclass(slots=True)
 class LatencyAverage:
-    """How promptly a replica, or a whole pool, begins its answers."""
+    """How promptly a pool begins its answers, and how long its sound replicas can be silent."""
 
     answers: int = 0
     usual_wait: float = 0.0
+    _silence: float = 0.0
+    _silence_at: float = 0.0
 
     def record(self, wait: float) -> None:
         self.usual_wait += (wait - self.usual_wait) * (0.2 if self.answers else 1)
         self.answers += 1
+
+    def record_silence(self, seconds: float, now: float) -> None:
+        """Record that a replica looked hung for this long, and turned out to be at work."""
+        if seconds >= self.longest_silence(now):
+            self._silence, self._silence_at = seconds, now
+
+    def longest_silence(self, now: float) -> float:
+        return self._silence if now - self._silence_at < _SILENCE_MEMORY else 0.0

@@ -6,7 +6,7 @@ from typing import cast
 
 from gateway.core.errors import GatewayError
 from gateway.core.events import Backpressure
-from gateway.core.http import Endpoint, Exchange, HttpRequest, Receiver
+from gateway.core.http import Endpoint, Exchange, HttpRequest, Receiver, ReplicaDeadline
 from gateway.transport.exchange import (
     ReplicaExchange,
     closed_early,
@@ -58,7 +58,7 @@ class NativeTransport:
         endpoint = target.endpoint
         try:
             context = self._tls.context if target.tls else None
-            async with asyncio.timeout(endpoint.connect_timeout):
+            async with ReplicaDeadline(endpoint.connect_timeout):
                 _, connection = await asyncio.get_running_loop().create_connection(
                     lambda: Connection(target, self._pool, self._max_headers, self._dial),
                     endpoint.address or target.host,

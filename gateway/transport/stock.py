@@ -11,7 +11,7 @@ from typing import Any, cast
 import httpx
 
 from gateway.core.errors import GatewayError, ReplicaUnreachable
-from gateway.core.http import Endpoint, Exchange, HttpRequest, Receiver
+from gateway.core.http import Endpoint, Exchange, HttpRequest, Receiver, ReplicaDeadline
 from gateway.transport.exchange import (
     ReplicaExchange,
     closed_early,
@@ -51,7 +51,6 @@ class _Line:
         self._proxied = proxy is not None
         self._closing = closing
         self._socket: Any = None
-        self._deadline = asyncio.timeout(None)
         self.reused = False
         self.connected = False
 
@@ -73,7 +72,7 @@ class _Line:
             extensions=extensions,
         )
         try:
-            async with asyncio.timeout(endpoint.connect_timeout) as self._deadline:
+            async with ReplicaDeadline(endpoint.connect_timeout) as self._deadline:
                 return await self._http.handle_async_request(outgoing)
         except AttributeError as error:
             if self.connected or self._socket is None:
@@ -96,8 +95,8 @@ class _Line:
             self._socket = details["return_value"]
         elif event.endswith("send_request_headers.started"):
             self.connected = details["request"].method != b"CONNECT"
-            if self.connected and not self._deadline.expired():
-                self._deadline.reschedule(None)
+            if self.connected:
+                self._deadline.lift()
 
 
 class StockTransport:

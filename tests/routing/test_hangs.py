@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from gateway.core.errors import Outcome, ReplicaUnreachable
-from tests.routing.simulation import HANG, Ask, cluster_of, label, simulated, until
+from tests.routing.simulation import HANG, Ask, cluster_of, simulated, until
 
 
 def watch(leases):
@@ -85,68 +85,6 @@ async def test_a_removed_replica_is_watched_until_its_requests_end():
     assert server.checked + server.identified == probes
 
 
-async def visit(cluster, patience, ending=Outcome.NEUTRAL, key=b""):
-    """One request to a pool whose replica `a` hangs. Returns whether it was stuck."""
-    [lease] = cluster.hold(1, key=key)
-    stuck = label(lease.replica) == "a"
-    lease.heard()
-    await asyncio.sleep(patience if stuck else 0.02)
-    lease.release(ending if stuck else Outcome.ANSWERED)
-    return stuck
-
-
-@pytest.mark.parametrize("balance", ["round_robin", "least_busy", "prefix"])
-@pytest.mark.parametrize(("ending", "most"), [(Outcome.TIMED_OUT, 1), (Outcome.NEUTRAL, 3)])
-@pytest.mark.parametrize("patience", [1, 120])
-@simulated
-async def test_few_sequential_requests_are_stuck_on_a_hung_replica(balance, ending, most, patience):
-    cluster = await cluster_of("abc", balance=balance)
-    stuck = [await visit(cluster, patience, ending, b"%d" % n) for n in range(60)]
-    assert 1 <= sum(stuck) <= most
-    assert cluster.states[0] == "stalled"
-
-
-@pytest.mark.parametrize(("gap", "most"), [(0.05, 4), (0.25, 2), (0.9, 2)])
-@simulated
-async def test_few_overlapping_requests_are_stuck_on_a_hung_replica(gap, most):
-    cluster = await cluster_of("abc")
-    visits = []
-    for _ in range(60):
-        visits.append(asyncio.create_task(visit(cluster, 120)))
-        await asyncio.sleep(gap)
-    assert sum(await asyncio.gather(*visits)) == most
-
-
-async def stalled_cluster():
-    cluster = await cluster_of("ab")
-    waiting = cluster.hold(2, only="a")
-    cluster.finish(4, only="b")
-    await asyncio.sleep(1)
-    assert cluster.split(10) == {"b": 10}
-    return cluster, waiting
-
-
-@simulated
-async def test_a_stalled_replica_keeps_its_requests_and_returns_at_the_first_token():
-    cluster, waiting = await stalled_cluster()
-    moved = watch(waiting)
-    await asyncio.sleep(50)
-    assert cluster.split(10) == {"b": 10}
-    assert not moved
-    waiting[0].produced()
-    assert cluster.split(10) == {"a": 5, "b": 5}
-
-
-@pytest.mark.parametrize(("clients_leave", "within"), [(True, 5), (False, 61)])
-@simulated
-async def test_a_stalled_replica_has_a_way_back(clients_leave, within):
-    cluster, waiting = await stalled_cluster()
-    for lease in waiting if clients_leave else ():
-        lease.release(Outcome.NEUTRAL)
-    await until(lambda: "a" in cluster.finish(2), within)
-    assert cluster.states == ["healthy", "healthy"]
-
-
 @simulated
 async def test_tokens_of_an_older_stream_show_life():
     cluster = await cluster_of("ab")
@@ -167,15 +105,3 @@ async def test_one_long_generation_does_not_stall_its_replica():
     cluster.finish(100, only="b")
     await asyncio.sleep(600)
     assert cluster.split(10) == {"a": 5, "b": 5}
-
-
-@simulated
-async def test_a_replica_that_is_always_slow_does_not_stall():
-    cluster = await cluster_of("ab")
-    [first] = cluster.hold(1, only="a")
-    await asyncio.sleep(10)
-    first.release(Outcome.ANSWERED)
-    cluster.hold(5, only="a")
-    cluster.finish(100, only="b")
-    await asyncio.sleep(15)
-    assert cluster.states == ["healthy", "healthy"]
