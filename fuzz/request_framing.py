@@ -11,9 +11,9 @@ from uvicorn.server import ServerState
 from fuzz.inputs import HTTP_FRAGMENTS, cuttings, damage
 from gateway.config.schema import Limits
 
-with atheris.instrument_imports(include=["gateway.web"]):
-    from gateway.web.connection import HttpConnection
-    from gateway.web.connections import Connections
+with atheris.instrument_imports(include=["gateway.server"]):
+    from gateway.server.connection import HttpConnection
+    from gateway.server.connections import Connections
 
 _POST = b"POST /a?b HTTP/1.1\r\nHost: x\r\n"
 SOUND = [

@@ -17,9 +17,8 @@ from gateway.loader import Loader
 from gateway.routes import ROUTES
 from gateway.routes.call import HttpCall
 from gateway.routes.route import Route, RouteApp
+from gateway.server.writer import WRITER
 from gateway.service import Service
-from gateway.web.connection import REQUEST_TIME
-from gateway.web.writer import WRITER
 
 _EXPOSED_HEADERS = (
     "retry-after",
@@ -68,11 +67,10 @@ class App:
         await app(scope, receive, send)
 
     @contextlib.asynccontextmanager
-    async def lifespan(self, _: object) -> AsyncIterator[dict[str, object]]:
+    async def lifespan(self, _: object) -> AsyncIterator[None]:
         """An application that mounts this one has to run it."""
-        service = self._service
-        async with service.running():
-            yield {REQUEST_TIME: lambda: service.config.limits.request_time}
+        async with self._service.running():
+            yield
 
 
 async def _not_found(call: HttpCall) -> None:

@@ -1,27 +1,30 @@
-"""`gateway serve`: the listening socket, and one worker or several."""
+"""`gateway serve`: puts the application on the server, and says where it is ready."""
 
 import ipaddress
 import logging
 import socket
+from functools import partial
 from pathlib import Path
 
 import click
 
-from gateway.cli.supervisor import Supervisor
-from gateway.cli.worker import run_worker
+from gateway.app import App
+from gateway.cli.report import model_table
 from gateway.config.schema import Config
 from gateway.loader import Loader
 from gateway.observe.logs import configure_logging
+from gateway.server import supervisor
+from gateway.server.supervisor import Supervision, Supervisor
+from gateway.server.worker import run_worker
+from gateway.service import Service
 
 logger = logging.getLogger(__name__)
 
 
 def listen(host: str, port: int) -> socket.socket:
-    host = host.strip("[]")
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    """A listening socket, or an error for the command line."""
     try:
-        both = host == "::" and socket.has_dualstack_ipv6()
-        return socket.create_server((host, port), family=family, backlog=4096, dualstack_ipv6=both)
+        return supervisor.listen(host, port)
     except (OSError, TypeError) as error:
         cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise click.ClickException(f"Cannot listen on {host}:{port}: {cause}.") from None
@@ -30,6 +33,7 @@ def listen(host: str, port: int) -> socket.socket:
 def serve(
     config: Config, path: Path | None, loader: Loader, listener: socket.socket, workers: int
 ) -> None:
+    """Serve on `listener`, in this process or in several, until a signal stops it."""
     configure_logging(config.log)
     host, port = listener.getsockname()[:2]
     address = ipaddress.ip_address(host)
@@ -41,6 +45,41 @@ def serve(
         host = "127.0.0.1"
     base_url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
     if workers == 1:
-        run_worker(config, path, loader, listener, base_url)
+        _work(path, loader, listener, base_url, config, None)
     else:
-        Supervisor(config, path, listener, base_url).run(workers)
+        Supervisor(config, listener, partial(_work, path, None, listener, base_url)).run(workers)
+
+
+def _work(
+    path: Path | None,
+    loader: Loader | None,
+    listener: socket.socket,
+    base_url: str,
+    config: Config,
+    supervision: Supervision | None,
+) -> None:
+    def on_reload(config: Config) -> None:
+        configure_logging(config.log)
+        if supervision:
+            supervision.report(config)
+
+    configure_logging(config.log)
+    run_folder = supervision.run_folder if supervision else None
+    service = Service(config, path, loader, run_folder=run_folder, on_reload=on_reload)
+    announces = supervision is None or supervision.is_first
+    announce = partial(_announce, service, base_url) if announces else None
+    supervisor_pid = supervision.supervisor_pid if supervision else None
+    run_worker(App(service), service, listener, announce, supervisor_pid)
+
+
+async def _announce(service: Service, base_url: str) -> None:
+    runtime = service.runtime
+    await runtime.until_probed()
+    if service.status()["config"]["path"]:
+        logger.info("Ready at %s, with the models: %s.", base_url, ", ".join(runtime.models))
+        return
+    await runtime.until_loaded()
+    for model in runtime.models.values():
+        if not model.error:
+            await model.until_usable()
+    click.echo(f"{model_table(runtime)}\n\nBase URL: {base_url}")

@@ -12,7 +12,7 @@ from gateway.fronts import audio, openai
 from gateway.pipeline.audio import AudioBody, AudioOperation
 from gateway.routes.call import STREAM_HEADERS, HttpCall
 from gateway.routes.route import Route, with_and_without_v1
-from gateway.web.writer import Headers
+from gateway.server.writer import Headers
 
 
 class _Response:

@@ -18,9 +18,9 @@ from gateway.core.errors import GatewayError, InvalidRequest, Unauthorized, Wron
 from gateway.core.parameters import Json
 from gateway.fronts.parsing import parse_object
 from gateway.pipeline.lifecycle import Lifecycle, Operation
+from gateway.server.body import decompress, receive_body, too_large
+from gateway.server.writer import Headers, ResponseWriter
 from gateway.service import Service
-from gateway.web.body import decompress, receive_body, too_large
-from gateway.web.writer import Headers, ResponseWriter
 
 JSON = b"application/json"
 # These keep proxies in front from buffering or compressing a stream.

@@ -13,10 +13,9 @@ from gateway.core.errors import GatewayError, Unavailable, WrongMethod
 from gateway.core.parameters import Json
 from gateway.fronts import messages, openai
 from gateway.routes.call import HttpCall
+from gateway.server.body import ClientLeft
+from gateway.server.writer import WRITER, AsgiWriter
 from gateway.service import Service
-from gateway.web.asgi import AsgiWriter
-from gateway.web.body import ClientLeft
-from gateway.web.writer import WRITER
 
 logger = logging.getLogger(__name__)
 

@@ -8,25 +8,18 @@ import os
 import resource
 import signal
 import socket
+import sys
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Coroutine, Iterator
 from functools import partial
-from multiprocessing.connection import Connection
-from pathlib import Path
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
-import click
 import uvicorn
+from starlette.types import ASGIApp
 
-from gateway.app import App
-from gateway.cli.report import model_table
 from gateway.config.schema import Config
-from gateway.loader import Loader
-from gateway.observe.logs import configure_logging
-from gateway.service import Service
-from gateway.web.connection import HttpConnection
-from gateway.web.connections import Connections
+from gateway.server.connection import HttpConnection
+from gateway.server.connections import Connections
 
 logger = logging.getLogger(__name__)
 
@@ -35,49 +28,43 @@ _TICK = 0.05
 _LAST_WORDS = 1.0
 
 
-@dataclass(frozen=True)
-class Supervision:
-    """What one of several workers is given."""
+Announce = Callable[[], Coroutine[None, None, None]]
 
-    supervisor_pid: int
-    run_folder: Path
-    reporter: Connection
 
-    def report(self, config: Config) -> None:
-        with contextlib.suppress(OSError):  # The supervisor has gone, and this worker will stop.
-            self.reporter.send(config)
+class Served(Protocol):
+    """What a worker needs to know of the service behind its application."""
+
+    config: Config  # The one in use.
+    draining: bool  # The worker sets it when it is told to stop.
+
+    def reload(self) -> None:
+        """Read the config again."""
 
 
 def run_worker(
-    config: Config,
-    path: Path | None,
-    loader: Loader | None,
+    app: ASGIApp,
+    service: Served,
     listener: socket.socket,
-    base_url: str | None,
-    supervision: Supervision | None = None,
+    announce: Announce | None,
+    supervisor_pid: int | None,
 ) -> None:
-    """The worker that is given `base_url` announces it."""
-
-    def on_reload(config: Config) -> None:
-        configure_logging(config.log)
-        if supervision:
-            supervision.report(config)
-
-    configure_logging(config.log)
+    """Serve until a signal stops it, or the supervisor dies. `announce` runs once it listens."""
     _raise_file_limit()
-    run_folder = supervision.run_folder if supervision else None
-    service = Service(config, path, loader, run_folder=run_folder, on_reload=on_reload)
-    server = _Server(service, base_url, supervision.supervisor_pid if supervision else None)
+    server = _Server(app, service, announce, supervisor_pid)
     server.run([listener])
     if not server.started:
         raise SystemExit(1)
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, service: Service, base_url: str | None, supervisor_pid: int | None) -> None:
+    """Uvicorn's server, with other signal handlers and a shutdown that loses no request."""
+
+    def __init__(
+        self, app: ASGIApp, service: Served, announce: Announce | None, supervisor_pid: int | None
+    ) -> None:
         self._connections = Connections(lambda: service.config.limits)
         config = uvicorn.Config(
-            App(service),
+            app,
             http=cast(Any, partial(HttpConnection, connections=self._connections)),
             ws="none",
             lifespan="on",
@@ -91,7 +78,7 @@ class _Server(uvicorn.Server):
         )
         super().__init__(config)
         self._service = service
-        self._base_url = base_url
+        self._announce = announce
         self._supervisor = supervisor_pid
         self._announcing: asyncio.Task[None] | None = None
 
@@ -110,8 +97,10 @@ class _Server(uvicorn.Server):
         # What lives as long as the process need not be walked by every collection.
         gc.freeze()
         gc.set_threshold(10_000)
-        if self.started and self._base_url:
-            self._announcing = asyncio.create_task(self._announce(self._base_url))
+        # After every system call the loop waits this long for a busy thread. The default is 5 ms.
+        sys.setswitchinterval(0.0002)
+        if self.started and self._announce:
+            self._announcing = asyncio.create_task(self._announce())
 
     async def on_tick(self, counter: int) -> bool:
         if self._supervisor is not None and os.getppid() != self._supervisor:
@@ -124,7 +113,7 @@ class _Server(uvicorn.Server):
             self._announcing.cancel()
         state = self.server_state
         settings = self._service.config.server
-        # A load balancer goes on sending requests until it has seen that.
+        # A load balancer goes on sending requests until it has seen `/ready` fail.
         deadline = time.monotonic() + settings.shutdown_delay
         while self._may_wait(deadline):
             await asyncio.sleep(_TICK)
@@ -158,18 +147,6 @@ class _Server(uvicorn.Server):
         """A second Ctrl-C does not wait. A supervisor gets them too, and does the counting."""
         if self._supervisor is None:
             self._stop(at_once=self.should_exit)
-
-    async def _announce(self, base_url: str) -> None:
-        runtime = self._service.runtime
-        await runtime.until_probed()
-        if self._service.status()["config"]["path"]:
-            logger.info("Ready at %s, with the models: %s.", base_url, ", ".join(runtime.models))
-            return
-        await runtime.until_loaded()
-        for model in runtime.models.values():
-            if not model.error:
-                await model.until_usable()
-        click.echo(f"{model_table(runtime)}\n\nBase URL: {base_url}")
 
 
 def _raise_file_limit() -> None:

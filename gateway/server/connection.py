@@ -16,12 +16,9 @@ from uvicorn.config import Config
 from uvicorn.server import ServerState
 
 from gateway.core.events import Backpressure
-from gateway.web.connections import Connections
-from gateway.web.exchange import ClientExchange
-from gateway.web.writer import WRITER, Headers
-
-# The lifespan state's key for a function that gives the time allowed for sending a request.
-REQUEST_TIME = "gateway.request_time"
+from gateway.server.connections import Connections
+from gateway.server.exchange import ClientExchange
+from gateway.server.writer import WRITER, Headers
 
 MAX_HEAD = 64 * 2**10
 _MAX_HEADERS = 500
@@ -41,6 +38,11 @@ class _Refusal(Exception):
 
 
 class HttpConnection(asyncio.Protocol):
+    """One client's socket. It parses requests, and has them answered one after another.
+
+    asyncio calls its `Protocol` methods, and httptools most of those named `on_`.
+    """
+
     def __init__(
         self,
         config: Config,
@@ -110,11 +112,13 @@ class HttpConnection(asyncio.Protocol):
         return bool(self._unparsed)
 
     def pause_reading(self) -> None:
+        """Take no more from the client, until `resume_reading`."""
         self._paused = True
         if not self.transport.is_closing():
             self.transport.pause_reading()
 
     def resume_reading(self) -> None:
+        """Go on with what was left unparsed, and then with the socket."""
         self._paused = False
         if self._unparsed:
             self._loop.call_soon(self._connections.parse_in_turns, self)

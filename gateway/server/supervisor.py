@@ -1,4 +1,4 @@
-"""Runs several workers on one socket, passes signals on, and replaces those that die."""
+"""The listening socket, and several worker processes on it."""
 
 import contextlib
 import logging
@@ -8,12 +8,13 @@ import signal
 import socket
 import tempfile
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
-from gateway.cli.worker import Supervision, run_worker
 from gateway.config.schema import Config
 
 logger = logging.getLogger(__name__)
@@ -22,20 +23,44 @@ _SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGQUIT)
 _RESTART_PAUSE = 1.0
 
 
+def listen(host: str, port: int) -> socket.socket:
+    """A listening socket. `::` takes IPv4 too."""
+    host = host.strip("[]")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    both = host == "::" and socket.has_dualstack_ipv6()
+    return socket.create_server((host, port), family=family, backlog=4096, dualstack_ipv6=both)
+
+
+@dataclass(frozen=True)
+class Supervision:
+    """What one of several workers is given."""
+
+    supervisor_pid: int
+    run_folder: Path  # Shared by all of them.
+    is_first: bool
+    reporter: Connection
+
+    def report(self, config: Config) -> None:
+        """Tell of a config that was applied, so that a new worker starts from a valid one."""
+        with contextlib.suppress(OSError):  # The supervisor has gone, and this worker will stop.
+            self.reporter.send(config)
+
+
 class Supervisor:
-    """Workers report each config that they apply, so that a new one starts from a valid one."""
+    """Runs `work` in several processes, passes signals on, and replaces those that die."""
 
     def __init__(
-        self, config: Config, path: Path | None, listener: socket.socket, base_url: str
+        self, config: Config, listener: socket.socket, work: Callable[[Config, Supervision], None]
     ) -> None:
         self._config = config
-        self._path = path
         self._listener = listener
-        self._base_url: str | None = base_url
+        self._work = work
+        self._is_first = True
         self._workers: dict[Connection, BaseProcess] = {}
         self._stopping = False
 
     def run(self, count: int) -> None:
+        """Keep `count` workers running, until a signal has stopped them all."""
         resource_tracker.ensure_running()  # Started later, it would undo the signal mask below.
         for number in _SIGNALS:
             signal.signal(number, self._pass_on)
@@ -48,11 +73,10 @@ class Supervisor:
 
     def _start_worker(self, run_folder: Path) -> None:
         reports, reporter = multiprocessing.Pipe(duplex=False)
-        base_url, self._base_url = self._base_url, None
-        supervision = Supervision(os.getpid(), run_folder, reporter)
+        supervision = Supervision(os.getpid(), run_folder, self._is_first, reporter)
+        self._is_first = False
         worker = multiprocessing.get_context("spawn").Process(
-            target=run_worker,
-            args=(self._config, self._path, None, self._listener, base_url, supervision),
+            target=self._work, args=(self._config, supervision)
         )
         # The worker inherits the mask, so signals wait until it has handlers for them.
         signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)

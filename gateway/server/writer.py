@@ -1,18 +1,56 @@
-"""A wire over plain ASGI, for other servers and for requests that pass through middleware."""
+"""The way back to one client, writable straight from a replica's socket callback."""
 
 import asyncio
 from collections import deque
+from typing import Protocol
 
 from starlette.types import Message, Receive, Send
 
 from gateway.core.events import Backpressure
-from gateway.web.writer import Headers
+
+Headers = list[tuple[bytes, bytes]]
+
+# The scope key under which a server offers its own writer.
+WRITER = "gateway.writer"
 
 _HIGH_WATER = 64 * 2**10
 
 
+class ResponseWriter(Protocol):
+    """Writes one response: a `respond`, or a `start`, any `write`s and an `end` or `cut`.
+
+    None of them raises or waits.
+    """
+
+    left: bool  # Whether the client has gone.
+
+    def whole_body(self) -> bytes | None:
+        """The request's body if all of it is here; else it has to be received."""
+
+    def cancel_on_leave(self) -> None:
+        """Cancel the request's task when the client goes. Call it once the body is read."""
+
+    def respond(self, status: int, headers: Headers, body: bytes) -> None:
+        """Send a whole response."""
+
+    def start(self, status: int, headers: Headers) -> None:
+        """Begin a streamed response. Its head goes out with the first write."""
+
+    def write(self, data: bytes) -> Backpressure:
+        """Send a part of the body. If the client is behind, the result tells when to go on."""
+
+    def end(self, data: bytes = b"") -> None:
+        """Send the last part of the body."""
+
+    def cut(self) -> None:
+        """End so that the client sees a broken response, for bodies with no error event."""
+
+
 class AsgiWriter:
-    """Make it in the request's task, and await `close` at the end."""
+    """A `ResponseWriter` over plain ASGI, for other servers and for middleware.
+
+    Make it in the request's task, and await `close` at the end.
+    """
 
     def __init__(self, receive: Receive, send: Send) -> None:
         self.left = False
@@ -53,6 +91,7 @@ class AsgiWriter:
         self._stop_watching()
 
     async def close(self) -> None:
+        """Wait until all that was written has been sent."""
         self._stop_watching()
         if self._sender is None:
             return

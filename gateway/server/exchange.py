@@ -8,7 +8,7 @@ from typing import Protocol
 from starlette.types import ASGIApp, Message, Scope
 
 from gateway.core.events import Backpressure
-from gateway.web.writer import Headers
+from gateway.server.writer import Headers
 
 logger = logging.getLogger(__name__)
 
@@ -23,16 +23,22 @@ class Carrier(Protocol):
     transport: asyncio.Transport
     backlog: Backpressure
 
-    def common_headers(self) -> Headers: ...
+    def common_headers(self) -> Headers:
+        """The headers of every response, such as `date`."""
 
-    def pause_reading(self) -> None: ...
+    def pause_reading(self) -> None:
+        """Take no more from the client for now."""
 
-    def resume_reading(self) -> None: ...
+    def resume_reading(self) -> None:
+        """Undo `pause_reading`."""
 
-    def on_response_end(self, exchange: "ClientExchange") -> None: ...
+    def on_response_end(self, exchange: "ClientExchange") -> None:
+        """Go on to the next request, or close."""
 
 
 class ClientExchange:
+    """One request and its response. It is a `ResponseWriter`, and ASGI's `receive` and `send`."""
+
     __slots__ = (
         "_body",
         "_cancels",
@@ -66,6 +72,7 @@ class ClientExchange:
         self._waiter: asyncio.Future[None] | None = None
 
     async def run(self, app: ASGIApp, running: set[asyncio.Task[None]]) -> None:
+        """Have `app` answer. However that ends, the client gets a response or a cut connection."""
         try:
             await app(self.scope, self.receive, self.send)
         except Exception:
@@ -80,6 +87,7 @@ class ClientExchange:
                 self.cut()
 
     def on_body(self, data: bytes) -> None:
+        """Keep a piece of the body until it is asked for."""
         self.awaits_continue = False
         if self.answered:
             return
@@ -91,12 +99,14 @@ class ClientExchange:
             self._wake()
 
     def on_complete(self) -> None:
+        """Note that the whole request has arrived."""
         self.received = True
         self.awaits_continue = False
         if self._waiter is not None:
             self._wake()
 
     def on_leave(self) -> None:
+        """Note that the client has gone."""
         if self.answered or self.left:
             return
         self.left = True
