@@ -88,7 +88,7 @@ class Meter:
     """
 
     def __init__(self, name: str) -> None:
-        self._redis_key = f"limit:v2:{hashlib.sha256(name.encode()).hexdigest()[:32]}"
+        self._redis_key = f"limit:2:{hashlib.sha256(name.encode()).hexdigest()[:32]}"
         self._worker = secrets.token_hex(6)
         self._requests = Window()
         self._minute_tokens = Window()
