@@ -77,6 +77,20 @@ class EngineMetrics:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Continuation:
+    """How an engine's chat route continues a last assistant message, to resume a stream."""
+
+    # The fields that ask for it. Without any, the engine does it unasked.
+    fields: Mapping[str, bool] = field(default_factory=dict)
+    # Whether the message goes through the chat template, which may trim or rearrange it.
+    trims: bool = False
+    # The reasoning that the message may have: that which has `finished`, or also `open` reasoning.
+    reasoning: Literal["finished", "open"] | None = None
+    # The route that gives the `prompt` for a chat. Without it, vLLM's token routes do.
+    prompt_page: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Engine:
     """One row of the table: what one kind of server takes, and where it departs from its API."""
 
@@ -144,6 +158,7 @@ class Engine:
     chat_needs_limit: bool = False
     # Whether it continues a last assistant message, and repeats that message in the answer.
     repeats_prefill: bool = False
+    continuation: Continuation | None = None
     needs_tool_type: bool = False
     # Whether it takes a schema only as `response_format: {type: json, value: SCHEMA}`.
     schema_as_value: bool = False
@@ -218,6 +233,11 @@ ENGINES: dict[str, Engine] = {
         ),
         handles=_AS_OPENAI | {"truncate_prompt_tokens"},
         structured_outputs_since=(0, 12),
+        continuation=Continuation(
+            fields={"continue_final_message": True, "add_generation_prompt": False},
+            trims=True,
+            reasoning="finished",
+        ),
         default_limit=16,
         guided_by="response_format",
         bos_switch=True,
@@ -242,6 +262,7 @@ ENGINES: dict[str, Engine] = {
         renames={"include_stop_str_in_output": "no_stop_trim"},
         values={"top_k": {0: -1}},
         reserved_tokens=64,
+        continuation=Continuation(fields={"continue_final_message": True}),
         default_limit=16,
         guided_by="response_format",
         token_routes="sglang",
@@ -268,6 +289,7 @@ ENGINES: dict[str, Engine] = {
         renames={"repetition_penalty": "repeat_penalty"},
         takes_llama_values=True,
         repeats_prefill=True,
+        continuation=Continuation(reasoning="open", prompt_page="/apply-template"),
         needs_tool_type=True,
         chat_adds_special_tokens=True,
         zero_logprobs_is_none=True,
@@ -302,6 +324,7 @@ ENGINES: dict[str, Engine] = {
         max_stops=4,
         keeps_stop_text=True,
         chat_ignores=frozenset({"repetition_penalty"}),
+        continuation=Continuation(trims=True),
         schema_as_value=True,
         completions_ignores=frozenset({"logprobs", "presence_penalty", "suffix"}),
         to_keep_tokens=_USE_CHAT,

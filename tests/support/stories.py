@@ -47,12 +47,17 @@ class Story:
         return f"<tool_call>\n{call}\n</tool_call>"
 
 
+def _conversation(request):
+    contents = [message["content"] for message in request.json["messages"]]
+    return contents[-1] if request.prefill is None else contents[-2] + request.prefill
+
+
 def storyteller(teller="smol", snags=False):
     """The script for `replica.always`."""
 
     def steps(request):
         body = request.json
-        prompt = body.get("text_input") or body.get("prompt") or body["messages"][-1]["content"]
+        prompt = body.get("text_input") or body.get("prompt") or _conversation(request)
         name = _NAME.search(prompt)
         story, told = Story(*map(int, name.groups())), prompt[name.end() :]
         text = story.text(teller, getattr(request, "options", body).get("top_k"))

@@ -3,7 +3,7 @@
 import asyncio
 from urllib.parse import parse_qs
 
-from tests.support.replicas.openai import Generic, chatml
+from tests.support.replicas.openai import Generic, chatml, last_assistant_text
 from tests.support.replicas.replica import Replica, tokenize
 from tests.support.replicas.server import Response
 from tests.support.tokenizer import BOS, CHATML, TURN_END
@@ -27,12 +27,20 @@ class Vllm(Generic):
         adapters=(),
         version="0.33.0",
         context=8192,
+        counters=False,
         **rest,
     ):
         super().__init__(model, context=context, **rest)
         self.has_template, self.adapters = has_template, list(adapters)
         self.route("GET", "/version", lambda _: {"version": version})
         self.route("POST", "/tokenize", self._tokenize)
+        if counters:
+            self.route("GET", "/metrics", self._metrics)
+
+    def prefill(self, body):
+        """Its template trims the message, as Llama 3's does."""
+        text = last_assistant_text(body) if body.get("continue_final_message") else None
+        return text and text.rstrip()
 
     def listing(self):
         [entry] = super().listing()
@@ -46,6 +54,8 @@ class Vllm(Generic):
             return self.refusal(404, f"The model `{body['model']}` does not exist.")
         if chat and not self.has_template:
             return self.refusal(400, _NO_TEMPLATE)
+        if body.get("continue_final_message") and body.get("add_generation_prompt"):
+            return self.refusal(400, "Cannot set both continue_final_message and the other.")
         if body.get("stream_options") and not body.get("stream"):
             return self.refusal(400, "Stream options can only be defined when `stream=True`.")
         if (limit := body.get("max_tokens") or 0) > self.context:
@@ -55,6 +65,10 @@ class Vllm(Generic):
 
     def ending(self, run):
         return super().ending(run) | {"stop_reason": run.matched, "token_ids": None}
+
+    def _metrics(self, request):
+        page = f'vllm:generation_tokens_total{{model_name="{self.model}"}} {self.generated}\n'
+        return Response(200, page.encode(), "text/plain")
 
     def _tokenize(self, request):
         chat = "messages" in request.json
@@ -100,6 +114,9 @@ class LlamaCpp(Generic):
 
     def wants_logprobs(self, body):
         return bool(body.get("logprobs"))
+
+    def prefill(self, body):
+        return last_assistant_text(body)
 
     def repeated(self, request, chat, runs, index):
         """A last assistant message is continued. A stream repeats it only on request."""
@@ -231,6 +248,9 @@ class SGLang(Generic):
     def ending(self, run):
         return super().ending(run) | {"matched_stop": run.matched}
 
+    def prefill(self, body):
+        return last_assistant_text(body) if body.get("continue_final_message") else None
+
     def _generate_for_health(self, request):
         self.record(request)
         return Response()
@@ -247,6 +267,10 @@ class Tgi(Generic):
         super().__init__(model, context=context, **settings)
         self.owner = model
         self.route("GET", "/info", lambda _: {"model_id": model, "max_total_tokens": context})
+
+    def prefill(self, body):
+        text = last_assistant_text(body)
+        return text and text.rstrip()
 
     def error(self, status, message):
         return {"error": message, "error_type": "validation"}

@@ -13,6 +13,12 @@ def chatml(messages):
     return "".join(turns) + "<|im_start|>assistant\n"
 
 
+def last_assistant_text(body):
+    last = body["messages"][-1] if body["messages"] else {}
+    is_text = last.get("role") == "assistant" and isinstance(last.get("content"), str)
+    return last["content"] if is_text else None
+
+
 class Generic(Replica):
     """`routes` says which of the two it has."""
 
@@ -58,7 +64,12 @@ class Generic(Replica):
             )
         return None
 
+    def prefill(self, body):
+        """The text of a last assistant message that the server continues, if it does."""
+
     def prompts(self, body, chat):
+        if chat and (prefill := self.prefill(body)) is not None:
+            return [tokenize(chatml(body["messages"][:-1]) + prefill)]
         if chat:
             return [tokenize(chatml(body["messages"]))]
         prompt = body.get("prompt") or [[0]]  # It may have come as embeddings.
@@ -88,6 +99,7 @@ class Generic(Replica):
             return self.refusal(400, f"'{needed}' is required")
         self.record(request)
         request.prompts = self.prompts(body, chat)
+        request.prefill = self.prefill(body) if chat else None
         if objection := self.objection(request, chat):
             return objection
         steps = self.next_script(request)

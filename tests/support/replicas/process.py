@@ -1,5 +1,6 @@
-"""A replica that tells stories in a process of its own, to kill and to freeze."""
+"""A replica that tells stories in a process of its own, to kill, freeze and hang."""
 
+import json
 import signal
 import socket
 import sys
@@ -12,10 +13,11 @@ from tests.support.stories import storyteller
 class ReplicaProcess:
     """`with ReplicaProcess(Vllm) as replica:`. Its port stays the same over restarts."""
 
-    def __init__(self, kind, teller="smol", snags=False):
+    def __init__(self, kind, teller="smol", snags=False, **settings):
         self._address = replicas.Server()
         self.url = self._address.url
         self._arguments = [kind.__name__, str(self._address.port), teller, "snags" * snags]
+        self._arguments.append(json.dumps(settings))
         self._process = None
 
     def start(self):
@@ -29,9 +31,14 @@ class ReplicaProcess:
 
     @property
     def in_flight(self):
-        self._channel.write(b"\n")
-        self._channel.flush()
-        return int(self._channel.readline())
+        return self._order("count")
+
+    def hang(self):
+        """It goes on answering probes, but makes no token."""
+        self._order("hang")
+
+    def unhang(self):
+        self._order("unhang")
 
     def kill(self):
         self._process.kill()
@@ -44,6 +51,11 @@ class ReplicaProcess:
     def thaw(self):
         self._process.send_signal(signal.SIGCONT)
 
+    def _order(self, word):
+        self._channel.write(f"{word}\n".encode())
+        self._channel.flush()
+        return int(self._channel.readline())
+
     def __enter__(self):
         return self.start()
 
@@ -52,13 +64,14 @@ class ReplicaProcess:
         self._address.__exit__(*error)
 
 
-def _serve(kind, port, teller, snags):
+def _serve(kind, port, teller, snags, settings):
     """It ends with its standard input, so it never outlives its parent."""
-    replica = getattr(replicas, kind)(port=int(port))
+    replica = getattr(replicas, kind)(port=int(port), **json.loads(settings))
     replica.always(storyteller(teller, bool(snags)))  # First: a request may come at once.
     with replica:
         print("listening", flush=True)
-        for _ in sys.stdin:
+        for line in sys.stdin:
+            replica.hung = {"hang": True, "unhang": False}.get(line.strip(), replica.hung)
             print(replica.in_flight, flush=True)
 
 

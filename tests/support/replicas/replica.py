@@ -48,12 +48,15 @@ class Replica(Server):
         super().__init__(**address)
         self.model, self.adds_bos, self.heeds_stop = model, adds_bos, heeds_stop
         self.api_key = api_key
+        self.generated = 0  # Tokens, for the metrics page.
         self.reset()
 
     def reset(self):
         """Forget the script and the record."""
         self.requests = []  # Those that ask for work.
         self.probes = []  # All others.
+        self.canaries = []  # The gateway's own requests for one token.
+        self.hung = False  # If so, probes are answered, but no token is made until it is unset.
         self.healthy = True  # If not, the health route fails.
         self.frozen = False  # If so, no request at all is answered.
         self._scripts = deque()
@@ -105,10 +108,13 @@ class Replica(Server):
         """Count a request as work. A handler calls this before it awaits anything."""
         if self.probes and self.probes[-1] is request:
             self.probes.pop()
-            self.requests.append(request)
+            (self.canaries if _is_canary(request) else self.requests).append(request)
 
     def next_script(self, request):
         self.record(request)
+        if _is_canary(request):
+            # It takes no script meant for a test's request, but it meets a lasting fault.
+            return (*filter(_is_fault, self._always), *HELLO)
         steps = self._scripts.popleft() if self._scripts else self._always
         if len(steps) == 1 and callable(steps[0]):
             steps = steps[0](request)
@@ -128,12 +134,15 @@ class Replica(Server):
         """Yield the pieces of one choice, up to its limit or a stop string."""
         text, sent = "", 0
         for step in run.steps:
+            while self.hung:
+                await asyncio.sleep(0.05)
             if await self._direct(request, run, step, streamed):
                 continue
             if run.limit is not None and run.tokens >= run.limit:
                 run.reason = "length"
                 break
             run.tokens += 1
+            self.generated += 1
             if not (isinstance(step, str) and run.stops and self.heeds_stop):
                 yield step
                 continue
@@ -179,6 +188,14 @@ class Replica(Server):
         else:
             request.respond(step)
         raise Interrupted
+
+
+def _is_canary(request):
+    return request.headers.get("x-request-id") == "gateway-canary"
+
+
+def _is_fault(step):
+    return isinstance(step, Fail | Response) or step is HANG or step is CUT
 
 
 def _open_end(text, stops):
