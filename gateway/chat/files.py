@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gateway.chat.hub import ModelFilesError, read_model_folder
+from gateway.chat.infill import Infill, find_infill
 from gateway.chat.template import BadTemplate, ChatTemplate
 from gateway.chat.tokenizer import Tokenizer, fingerprint
 from gateway.config.models import ModelConfig
@@ -39,6 +40,7 @@ class ModelFiles:
     adds_bos: bool | None  # Whether a server with this tokenizer puts BOS before a prompt.
     end_tokens: tuple[str, ...]
     end_token_ids: tuple[int, ...]
+    infill: Infill | None
     context_length: int | None
     config: Json  # config.json
     pooling: Json  # sentence-transformers' 1_Pooling/config.json
@@ -114,6 +116,7 @@ def load_model_files(
         adds_bos=bool(prefix) if tokenizer else _flag(settings.get("add_bos_token")),
         end_tokens=end_tokens,
         end_token_ids=end_ids,
+        infill=find_infill(_added_ids(settings, listed, tokenizer), tokenizer),
         context_length=_context_length(model_config, settings),
         config=model_config,
         pooling=folder.json("1_Pooling/config.json"),
@@ -180,6 +183,16 @@ def _added_tokens(settings: Json, listed: dict[int, Json]) -> dict[str, bool]:
         if isinstance(settings.get(key), list):
             added |= dict.fromkeys(filter(None, map(_token_text, settings[key])), True)
     return added
+
+
+def _added_ids(
+    settings: Json, listed: dict[int, Json], tokenizer: Tokenizer | None
+) -> dict[str, int | None]:
+    """Each added token, and its id where a file tells it."""
+    if tokenizer:
+        return {token: tokenizer.token_id(token) for token in tokenizer.added_tokens}
+    ids: dict[str, int | None] = dict.fromkeys(_added_tokens(settings, listed))
+    return ids | {token["content"]: number for number, token in listed.items()}
 
 
 def _template_sources(

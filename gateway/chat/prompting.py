@@ -75,6 +75,7 @@ class Prompter:
             images=rendered.images,
             kept_markers=plan.markers,
             guided_by="tool_choice" if forced_call else "response_format",
+            opens_turn_at=None if fields.get("continue_final_message") else len(rendered.text),
         )
         may_reason = self.syntax.reasoning_format is not None
         prompt = ChatPrompt(text, templating, plan, may_reason, dropped=rendered.dropped)

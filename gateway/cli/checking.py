@@ -128,7 +128,7 @@ def _traps(model: Model, known: Capabilities) -> Iterator[Finding]:
         yield "warning", "Triton reports no token counts here, so usage needs a `tokenizer`."
     if renders and (markers := _special_markers(model)):
         listed = ", ".join(markers)
-        if known.engine == "triton-trtllm":
+        if known.engine == "triton-trtllm" and "token_ids" not in chat.handles:
             remedy = "Set skip_special_tokens to false in the postprocessing model."
             yield "warning", f"The ensemble strips special tokens such as {listed}. {remedy}"
         elif known.engine == "generic":

@@ -79,6 +79,8 @@ class Timeouts(Section):
 class TritonConfig(Section):
     text: Literal["auto", "deltas", "cumulative"] = "auto"
     """Whether each streamed event holds new text or all so far. `auto` goes by the dialect."""
+    token_ids: bool = True
+    """Send token ids straight to the core model of a stock TensorRT-LLM ensemble or BLS."""
 
 
 class KServeConfig(Section):

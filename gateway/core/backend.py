@@ -1,5 +1,6 @@
 """What a backend is given, and what it provides."""
 
+from array import array
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -7,7 +8,7 @@ from gateway.core.capabilities import Capabilities
 from gateway.core.errors import GatewayError
 from gateway.core.events import Event
 from gateway.core.http import HttpRequest
-from gateway.core.parameters import Json
+from gateway.core.parameters import Json, Prompt
 
 
 @dataclass(slots=True)
@@ -22,6 +23,8 @@ class Templating:
     kept_markers: tuple[str, ...]
     # The client's field that `response_format` stands for, to name in a refusal.
     guided_by: str = "response_format"
+    # The prompt's length, if it ends by opening a turn. A longer prompt continues that turn.
+    opens_turn_at: int | None = None
 
     def without_bos(self, prompt: str, server_adds_bos: bool | None) -> str:
         """For a server with no switch. Templates that print a BOS are for models that add one."""
@@ -39,8 +42,11 @@ class BackendRequest:
     adapter: str | None = None
     continuous_usage: bool = False
     templating: Templating | None = None
-    # Set once streaming has damaged an answer that the client wants whole.
+    # Set once streaming has damaged the answer, with the text that the client has had of it.
     never_stream: bool = False
+    delivered: str = ""
+    # A prompt and its ids, where the backend has had to tokenise it.
+    tokenized: "tuple[Prompt, array[int]] | None" = None
 
 
 class Decoder(Protocol):
@@ -62,6 +68,8 @@ class EncodedRequest:
     request: HttpRequest
     stream: bool
     decoder: Decoder
+    # Stops the work, on a replica that would go on with it after the connection is closed.
+    cancel: HttpRequest | None = None
 
 
 class Backend(Protocol):

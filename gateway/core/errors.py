@@ -180,3 +180,8 @@ class DamagedStream(ReplicaError):
     """Streaming broke the text of an answer that can still be asked for whole."""
 
     outcome = Outcome.NEUTRAL
+
+    def __init__(self, fields: dict[str, object]) -> None:
+        """`fields` ask for the same answer again: they include any seed that was drawn."""
+        super().__init__("Streaming broke the replica's text.")
+        self.fields = fields

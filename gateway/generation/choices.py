@@ -157,8 +157,10 @@ class ChoiceGroup(UpstreamTask):
         job = self.job(prepared)
         try:
             await self._exchange(prepared, job)
-        except DamagedStream:
-            await self._exchange(prepared, replace(job, never_stream=True))
+        except DamagedStream as damage:
+            delivered = "".join(self.choices[0].pieces) if self.committed else ""
+            whole = replace(job, fields=damage.fields, never_stream=True, delivered=delivered)
+            await self._exchange(prepared, whole)
         except NoChatTemplate:
             known = replica.capabilities
             proven = prepared.backend.kind == "chat" and not mentions_missing_template(job.fields)
@@ -229,7 +231,9 @@ class ChoiceGroup(UpstreamTask):
         model, encoded = self.translation.model, backend.encode(job)
         reader = AnswerReader(backend, encoded, model.limits.max_event, self._take)
         interval = model.stream_interval if job.stream else 0
-        self._attempt.send(encoded.request, reader, stream=encoded.stream, interval=interval)
+        self._attempt.send(
+            encoded.request, reader, stream=encoded.stream, interval=interval, cancel=encoded.cancel
+        )
         return encoded.decoder
 
     def _take(self, events: list[Event]) -> Backpressure:

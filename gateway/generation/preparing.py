@@ -12,6 +12,7 @@ from gateway.core.events import Event, Logprobs, Stage, Text
 from gateway.core.parameters import CONVERSATION, ChatOnly, Json, Prompt
 from gateway.core.requests import TextRequest
 from gateway.generation.fitting import PreparedRequest, fit_context
+from gateway.generation.prompts import add_infill_ends, for_raw_route, infill_ends
 from gateway.models.catalog import Target
 from gateway.routing.pool import Replica
 
@@ -67,6 +68,8 @@ class Translation:
         fields = self.request.fields
         if prepared.backend.kind == "completion" and not prepared.job.fields.get("echo"):
             stops, end_tokens = self.request.stop, self._end_tokens() if prepared.chat else ()
+            if prepared.job.templating and not prepared.chat:
+                end_tokens = infill_ends(self.model.files)
             if stops or end_tokens:
                 include = bool(fields.get("include_stop_str_in_output"))
                 stages.append(StopMatcher(stops, end_tokens, include))
@@ -109,14 +112,18 @@ class Translation:
                 self._prepared[backend], self.refusal = None, error
 
     def _translate(self, backend: Backend) -> PreparedRequest:
-        request = self.request
+        request, files = self.request, self.model.files
+        if request.kind == "completion":
+            request = for_raw_route(request, files, backend)
         job = BackendRequest(request.fields, request.api, request.stream, self.adapter)
         job.continuous_usage = request.continuous_usage
         prepared = PreparedRequest(backend, job)
         if job.fields.get("lora_name") is not None:
             self._screen_adapter(prepared)
         if request.kind == "completion":
-            self._screen_prompts(prepared)
+            self._screen_prompts(request, prepared)
+            if files and self.request.fields.get("suffix") and "suffix" not in request.fields:
+                add_infill_ends(prepared, files)
         elif backend.kind == "completion":
             self._chat_as_prompt(prepared)
         elif request.options.reshapes_history:
@@ -161,13 +168,11 @@ class Translation:
                 f"The model '{self.model.name}' has no LoRA adapter '{name}'.", param="lora_name"
             )
 
-    def _screen_prompts(self, prepared: PreparedRequest) -> None:
-        request, job, backend = self.request, prepared.job, prepared.backend
+    def _screen_prompts(self, request: TextRequest, prepared: PreparedRequest) -> None:
+        job, backend = prepared.job, prepared.backend
         prompts = request.prompts
         if len(prompts) > 1 and "prompts" not in backend.handles:
             raise Unsupported("This replica takes one prompt at a time.", param="prompt")
-        if prompts and not isinstance(prompts[0], str) and "token_ids" not in backend.handles:
-            raise Unsupported("This model takes 'prompt' as text, not token ids.", param="prompt")
         if request.options.relayed_by != backend.api or "prompts" not in backend.handles:
             job.fields = dict(job.fields)
             if len(prompts) == 1:

@@ -6,6 +6,7 @@ from gateway.core.events import Usage
 from gateway.core.parameters import Json
 from gateway.generation.fitting import count_prompt
 from gateway.generation.preparing import Translation
+from gateway.generation.prompts import with_infill
 
 
 async def count_generated(translation: Translation, pieces: list[str]) -> int:
@@ -61,6 +62,7 @@ def _count(translation: Translation, numbers: list[int]) -> int | None:
     if tokenizer is None or request.fields.get("prompt_embeds"):
         return None
     try:
+        request = with_infill(request, translation.model.files) or request
         prompts = [translation.chat_prompt()] if request.kind == "chat" else request.prompts
     except InvalidRequest:
         return None

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -73,6 +73,7 @@ class Model:
         self._backends: dict[int, tuple[Capabilities, list[Backend]]] = {}
         self._served: ServedTemplate | None = None
         self._tasks: list[asyncio.Task[None]] = []
+        self._background: set[asyncio.Task[None]] = set()
         self._known_files: list[ModelFiles] = []
         # They start on demand, and end when the last request lets go of the model.
         self._threads = ThreadPoolExecutor(_RENDERING_THREADS, "render")
@@ -101,6 +102,12 @@ class Model:
         self.probed.set()
         self.loaded.set()
         await self.pool.close()
+
+    def in_background(self, work: Coroutine[None, None, None]) -> None:
+        """Run short work that must outlive the request which started it."""
+        task = asyncio.create_task(work)
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
 
     async def render_in_thread(self, work: Callable[[], T]) -> T:
         """Not in the shared pool, where a looping template would hold up every other model."""
@@ -190,7 +197,7 @@ class Model:
         current = {id(replica.capabilities) for replica in self.pool.replicas}
         self._backends = {key: entry for key, entry in self._backends.items() if key in current}
         backends = [
-            made.get(api) or make(capabilities, self.config)
+            made.get(api) or make(capabilities, self.config, self.files)
             for api, make in BACKENDS.items()
             if api in capabilities.apis
         ]
@@ -240,6 +247,7 @@ class Model:
 
     def _adopt(self, files: ModelFiles, prompter: Prompter | None) -> None:
         self.files, self.prompter = files, prompter
+        self._backends = {}  # They hold the tokenizer.
         prints_date = bool(files.template and files.template.prints_date)
         self.cache = self._store.for_model(self.name, self.config, files.digest, prints_date)
 

@@ -1,11 +1,12 @@
 """One try on one replica: its deadlines, its size limit and its back-pressure."""
 
 import asyncio
+import contextlib
 from typing import Protocol
 
 from gateway.core.errors import ReplicaError, ReplicaTimeout
 from gateway.core.events import Backpressure
-from gateway.core.http import Exchange, HttpRequest, HttpResponse, Receiver
+from gateway.core.http import Exchange, HttpRequest, HttpResponse, Receiver, fetch
 from gateway.core.stats import AttemptStats
 from gateway.routing.pool import Lease
 from gateway.upstream.context import RequestContext
@@ -34,6 +35,7 @@ class Attempt:
 
     __slots__ = (
         "_backpressure",
+        "_cancel",
         "_context",
         "_ends",
         "_exchange",
@@ -57,15 +59,22 @@ class Attempt:
         self._loop = asyncio.get_running_loop()
 
     def send(
-        self, request: HttpRequest, reader: Reader, *, stream: bool = False, interval: float = 0
+        self,
+        request: HttpRequest,
+        reader: Reader,
+        *,
+        stream: bool = False,
+        interval: float = 0,
+        cancel: HttpRequest | None = None,
     ) -> None:
         """Begin an exchange; `wait` must follow. Output is read at most once in `interval`.
 
         A `stream` owes its first output within `timeouts.first_token`. Any other answer may be
-        silent until all of its work is done.
+        silent until all of its work is done. `cancel` is sent if the exchange ends early.
         """
         model, timeouts = self._model, self._model.config.timeouts
         self._reader, self._stream, self._interval = reader, stream, interval
+        self._cancel = cancel
         self._room = model.limits.max_answer
         self._backpressure: Backpressure = None
         self._heard = self._loop.time()
@@ -80,12 +89,15 @@ class Attempt:
         """Return at the clean end of the answer, or once `stop` has ended it."""
         try:
             await self._exchange
+            self._cancel = None
             self._reader.on_end()
         except _Stopped:
             pass
         finally:
             self.stats.produced |= self._reader.producing
             self._timer.cancel()
+            if self._cancel:
+                self._model.in_background(self._send_cancel(self._cancel))
             self.lease.on_frozen = None
             del self._reader, self._exchange  # They refer back to this.
 
@@ -128,6 +140,11 @@ class Attempt:
             self._loop.call_later(self._interval, backpressure.set_result, None)
             self._heard += self._interval
         return backpressure
+
+    async def _send_cancel(self, request: HttpRequest) -> None:
+        model, endpoint = self._model, self.lease.replica.endpoint
+        with contextlib.suppress(ReplicaError):  # Then the work ends at its limit.
+            await fetch(model.transport, endpoint, request, model.config.timeouts.idle)
 
     def _leave_frozen(self) -> None:
         self._exchange.abort(ReplicaTimeout("The replica has stopped responding."))

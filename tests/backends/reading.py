@@ -11,7 +11,7 @@ CONFIG = ModelConfig(backends=["http://127.0.0.1:1"])
 
 
 def backend_for(api, engine, **known):
-    return BACKENDS[api](Capabilities(frozenset({api}), engine, "smol", **known), CONFIG)
+    return BACKENDS[api](Capabilities(frozenset({api}), engine, "smol", **known), CONFIG, None)
 
 
 def decoder_for(api, engine, stream, client="completions", **known):

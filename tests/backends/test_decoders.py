@@ -76,6 +76,7 @@ def test_tgis_finish_reasons_get_openais_names():
     ("texts", "whole", "damaged"),
     [
         (["a", "a\ufffd", "a猫", "a猫"], "a猫", False),
+        (["a猫", "a" + "\ufffd" * 4, "a猫é"], "a猫é", False),
         (["a", "", "ab"], "ab", False),
         (["a", "a\ufffd"], "a\ufffd", False),
         (["a ", "a.b"], "a .b", True),

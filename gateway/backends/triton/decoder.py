@@ -1,4 +1,4 @@
-"""Reads the answers of all three dialects."""
+"""Reads the answers of the Triton models that give text."""
 
 import codecs
 import re
@@ -21,11 +21,13 @@ from gateway.core.errors import DamagedStream, ReplicaError
 from gateway.core.events import Event, Extra, Finish, Logprobs, Text, Usage
 from gateway.core.parameters import Json
 
-_BARE = frozenset({"model_name", "model_version", "text_output"})
-_UNDERSTOOD = _BARE | {
-    *("id", "sequence_id", "sequence_start", "sequence_end", "finish_reason"),
-    *("num_input_tokens", "num_output_tokens", "logprobs"),
-}
+# What Triton itself adds to a model's outputs.
+ENVELOPE = frozenset(
+    {"id", "model_name", "model_version", "sequence_id", "sequence_start", "sequence_end"}
+)
+NO_RESPONSE = "The Triton model ended the request without any response."
+_BARE = ENVELOPE | {"text_output"}
+_UNDERSTOOD = _BARE | {"finish_reason", "num_input_tokens", "num_output_tokens", "logprobs"}
 _TURN_MARKER = re.compile(r"<[|｜][^<>\s]{1,40}>|<s>|<start_of_turn>|\[INST\]")
 # What decoding may drop from an echo.
 _SPECIAL_TOKEN = re.compile(r"<[^<>\s]{1,40}>")
@@ -35,6 +37,8 @@ _NO_BYTE = re.compile("[\ud800-\udc7f\udd00-\udfff]")
 
 
 class TritonDecoder:
+    """Reads one answer, whose events hold either new text or all the text so far."""
+
     def __init__(
         self,
         job: BackendRequest,
@@ -78,7 +82,7 @@ class TritonDecoder:
 
     def finish(self) -> list[Event]:
         if not self._answered:
-            raise ReplicaError("The Triton model ended the request without any response.")
+            raise ReplicaError(NO_RESPONSE)
         rest = self._held + (self._utf8.decode(b"", final=True) if self._utf8 else "")
         self._held, self._utf8 = "", None
         return [Text(0, rest)] if rest else []
@@ -98,30 +102,39 @@ class TritonDecoder:
         if text and not self._text_began:
             self._text_began = True
             self._refuse_echo(text)
-        if self._cumulative and text:
+        if not self._streamed:
+            text = self._undelivered(text)
+        elif self._cumulative and text:
             text = self._new_part(text)
-        elif self._may_break_characters and _BROKEN in text:
-            self._note_damage()
-        elif self._streamed and _BROKEN in text:
+        elif _BROKEN in text:
+            if self._may_break_characters:
+                raise DamagedStream(self._job.fields)
             self.damaged = True
         return [Text(0, text)] if text else []
+
+    def _undelivered(self, text: str) -> str:
+        """A broken stream is asked for again, whole and with its seed, so it begins the same."""
+        if not text.startswith(self._job.delivered):
+            raise DamagedStream(self._job.fields)
+        return text.removeprefix(self._job.delivered)
 
     def _new_part(self, text: str) -> str:
         # A final U+FFFD is usually half a character, which the next event completes.
         settled = text.rstrip(_BROKEN)
         self._held = text[len(settled) :]
         start = len(self._sent)
+        if self._held and len(settled) < start and self._sent.startswith(settled):
+            # SentencePiece replaces a whole run of bytes until its last character is complete.
+            self._held = _BROKEN
+            return ""
         if not settled.startswith(self._sent):
-            self._note_damage()
+            if not self._job.stream:
+                raise DamagedStream(self._job.fields)
+            self.damaged = True
             pairs = enumerate(zip(settled, self._sent, strict=False))
             start = next((at for at, (new, old) in pairs if new != old), len(settled))
         self._sent = settled
         return settled[start:]
-
-    def _note_damage(self) -> None:
-        if not self._job.stream:
-            raise DamagedStream("Streaming broke the replica's text.")
-        self.damaged = True
 
     def _refuse_echo(self, text: str) -> None:
         """An echo is decoded from tokens, so it cannot be cut off reliably."""

@@ -1,79 +1,125 @@
-"""The inputs of Triton's three LLM models.
+"""The inputs of Triton's three LLM models that take text.
 
 Triton ignores a misspelt input without complaint, so names are taken from the model's metadata.
 """
 
-import random
+import re
 from collections.abc import Collection, Mapping
 
 import orjson
 
+from gateway.backends.failures import NO_GUIDED_DECODER
 from gateway.backends.screening import drop_or_refuse, is_guided, json_schema, refusal
-from gateway.core.backend import BackendRequest
+from gateway.backends.triton.decoder import TritonDecoder
+from gateway.config.models import TritonConfig
+from gateway.core.backend import BackendRequest, Decoder
 from gateway.core.capabilities import Capabilities
-from gateway.core.errors import Unsupported
+from gateway.core.errors import InvalidRequest, Unsupported
 from gateway.core.parameters import KNOWN, Json, is_neutral
+from gateway.core.tokens import Vocabulary
 
 _REPORTS = ("return_finish_reason", "return_num_input_tokens", "return_num_output_tokens")
 # The gateway enforces these itself if the model has no input for them.
 _ENFORCED_HERE = ("stop", "include_stop_str_in_output")
+# The fields that constrain the output.
+_GUIDES = (
+    *("response_format", "structured_outputs"),
+    *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+)
+_SETTLED = frozenset({"prompt", "max_tokens", *_GUIDES, *_ENFORCED_HERE})
 
 
 class Dialect:
-    """A model that takes each option as an input of its own."""
+    """How one kind of model is asked for text. In this base, each option is an input of its own."""
 
     stream_switch = "stream"
     echo_switch = "exclude_input_in_output"
     # Our name, and the inputs that have stood for it over the releases.
     names: dict[str, tuple[str, ...]] = {}
+    # The inputs that a client cannot set, besides the switches.
+    reserved: tuple[str, ...] = ("text_input", "sampling_parameters")
+    reports: tuple[str, ...] = _REPORTS
     # The inputs to assume when `engine` is set and the metadata cannot be read.
     usual_inputs: tuple[str, ...] = ()
+    # Whether each streamed event holds all the text so far.
     cumulative = False
     decodes_tokens_alone = False
     handles: frozenset[str] = frozenset()
 
-    def __init__(self, capabilities: Capabilities) -> None:
+    def __init__(
+        self, capabilities: Capabilities, config: TritonConfig, vocabulary: Vocabulary | None
+    ) -> None:
         self.capabilities = capabilities
+        self.vocabulary = vocabulary
         self.present: Collection[str] = capabilities.inputs or self.usual_inputs
         self.can_turn_echo_off = self.echo_switch in self.present
+        if config.text != "auto":
+            self.cumulative = config.text == "cumulative"
         self._switches = dict.fromkeys(
-            (name for name in (self.echo_switch, *_REPORTS) if name in self.present), True
+            (name for name in (self.echo_switch, *self.reports) if name in self.present), True
         )
-        self._ours = {"text_input", self.stream_switch, "sampling_parameters", *self._switches}
+        self._ours = {self.stream_switch, *self.reserved, *self._switches}
 
     def screen(self, job: BackendRequest) -> tuple[str, ...]:
+        """Name the fields that will be dropped, or raise `Unsupported`."""
         if job.templating and job.templating.images:
             self.screen_images(job.templating.images)
-        if is_guided(job.fields):
-            name = job.templating.guided_by if job.templating else "response_format"
-            if not self.has_guided_decoding():
-                raise refusal(name, "this Triton model has no guided decoding")
-            json_schema(job.fields["response_format"], name)
-        settled = ("prompt", "response_format", "max_tokens", *_ENFORCED_HERE)
-        unhonoured = [
-            name for name in job.fields if name not in settled and not self.takes(name, job)
-        ]
+        if found := _guide(job):
+            self.screen_guide(*found)
+        unhonoured = [n for n in job.fields if n not in _SETTLED and not self.takes(n, job)]
         return drop_or_refuse(job.fields, unhonoured, self.capabilities.engine)
-
-    def inputs(self, job: BackendRequest, stream: bool) -> Json:
-        prompt = job.fields["prompt"]
-        if job.templating:
-            prompt = job.templating.without_bos(prompt, self.capabilities.adds_bos)
-        inputs = {"text_input": prompt, **self.options(job), **self._switches}
-        if self.stream_switch in self.present:
-            inputs[self.stream_switch] = stream
-        return inputs
 
     def screen_images(self, images: list[str]) -> None:
         raise Unsupported("This Triton model cannot take images.", param="messages")
 
-    def has_guided_decoding(self) -> bool:
-        return False
+    def screen_guide(self, name: str, guide: Json) -> None:
+        raise refusal(name, "this Triton model has no guided decoding")
 
     def takes(self, name: str, job: BackendRequest) -> bool:
         return self.input_for(name, job) is not None
 
+    def can_stream(self, job: BackendRequest) -> bool:
+        return self.capabilities.decoupled
+
+    def needs_seed(self, job: BackendRequest) -> bool:
+        """Whether the gateway has to draw a seed, for the answer to be a fresh sample."""
+        return False
+
+    def needs_cancelling(self, stream: bool) -> bool:
+        """Whether the work goes on after the connection is closed, until it is stopped by id."""
+        return False
+
+    def inputs(self, job: BackendRequest, stream: bool) -> Json:
+        """The body of the request."""
+        inputs = {**self.prompt(job, stream), **self.options(job), **self._switches}
+        if self.stream_switch in self.present:
+            inputs[self.stream_switch] = stream
+        return inputs
+
+    def prompt(self, job: BackendRequest, stream: bool) -> Json:
+        prompt = job.fields["prompt"]
+        if job.templating:
+            prompt = job.templating.without_bos(prompt, self.capabilities.adds_bos)
+        return {"text_input": prompt}
+
+    def options(self, job: BackendRequest) -> Json:
+        options: Json = {}
+        for name, value in job.fields.items():
+            if value not in (None, [], "") and (target := self.input_for(name, job)):
+                options[target] = self._fitted(target, value)
+        return options
+
+    def decoder(self, job: BackendRequest, stream: bool) -> Decoder:
+        return TritonDecoder(
+            job,
+            streamed=stream,
+            cumulative=self.cumulative,
+            echo_is_off=self.can_turn_echo_off,
+            decodes_tokens_alone=self.decodes_tokens_alone,
+        )
+
     def input_for(self, name: str, job: BackendRequest) -> str | None:
+        """The input that takes a field, if there is one."""
         for candidate in self.names.get(name, ()):
             if candidate in self.present:
                 return candidate
@@ -83,13 +129,6 @@ class Dialect:
         is_parameter = job.api == "triton" and isinstance(job.fields[name], str | int | float)
         return name if name in self.present or is_parameter else None
 
-    def options(self, job: BackendRequest) -> Json:
-        options: Json = {}
-        for name, value in job.fields.items():
-            if value not in (None, [], "") and (target := self.input_for(name, job)):
-                options[target] = self._fitted(target, value)
-        return options
-
     def _fitted(self, name: str, value: object) -> object:
         tensor = self.capabilities.inputs.get(name)
         if isinstance(value, int) and value < 0 and tensor:
@@ -98,6 +137,25 @@ class Dialect:
             if tensor.datatype == "UINT64":
                 return value % 2**64
         return value
+
+
+def _guide(job: BackendRequest) -> tuple[str, Json] | None:
+    """The field that constrains the output, and its constraint as vLLM's `structured_outputs`."""
+    fields, guides = job.fields, []
+    if fields.keys().isdisjoint(_GUIDES):
+        return None
+    if is_guided(fields):
+        name = job.templating.guided_by if job.templating else "response_format"
+        schema = json_schema(fields["response_format"], name)
+        guides.append((name, {"json_object": True} if schema is None else {"json": schema}))
+    for name in _GUIDES[1:]:
+        if value := fields.get(name):
+            kind = name.removeprefix("guided_")
+            guides.append((name, value if kind == name else {kind: value}))
+    if len(guides) > 1:
+        first, second = guides[0][0], guides[1][0]
+        raise InvalidRequest(f"'{first}' and '{second}' cannot be used together.", param=second)
+    return guides[0] if guides else None
 
 
 def _same(*names: str, prefix: str = "") -> dict[str, tuple[str, ...]]:
@@ -127,6 +185,8 @@ def _samples(job: BackendRequest) -> bool:
 
 
 class TensorRTEnsemble(_TensorRT):
+    """TensorRT-LLM's `ensemble` and `tensorrt_llm_bls`, and any model with inputs like theirs."""
+
     names = _same(*_COMMON, "min_p", "repetition_penalty", "length_penalty", "bad_words") | {
         "stop": ("stop_words",),
         "seed": ("seed", "random_seed"),
@@ -134,49 +194,100 @@ class TensorRTEnsemble(_TensorRT):
     }
     usual_inputs = (*_COMMON, "stream", "exclude_input_in_output", "stop_words", "bad_words")
 
-    def __init__(self, capabilities: Capabilities) -> None:
-        super().__init__(capabilities)
-        accumulates = capabilities.parameters.get("accumulate_tokens", "").lower()
-        self.cumulative = accumulates in ("true", "yes", "1", "t")
+    def __init__(
+        self, capabilities: Capabilities, config: TritonConfig, vocabulary: Vocabulary | None
+    ) -> None:
+        self.cumulative = is_on(capabilities.parameters, "accumulate_tokens", default=False)
+        super().__init__(capabilities, config, vocabulary)
         self.decodes_tokens_alone = not self.cumulative
+        self._streams_well = self.cumulative or config.text != "auto" or self._keeps_spaces()
 
-    def has_guided_decoding(self) -> bool:
-        return "guided_decoding_guide_type" in self.present
+    def screen_guide(self, name: str, guide: Json) -> None:
+        if "guided_decoding_guide_type" not in self.present:
+            super().screen_guide(name, guide)
+        if self.capabilities.parameters.get("guided_decoding_backend") == "":
+            raise refusal(name, NO_GUIDED_DECODER)
+        _guide_inputs(name, guide)
+
+    def can_stream(self, job: BackendRequest) -> bool:
+        return self.capabilities.decoupled and self._streams_well
+
+    def needs_seed(self, job: BackendRequest) -> bool:
+        # Without a seed it takes 0, and would give every request the same sample.
+        return job.fields.get("seed") is None and _samples(job) and self.takes("seed", job)
+
+    def needs_cancelling(self, stream: bool) -> bool:
+        # Triton does not tell a step that is already running that the client has left.
+        return bool(self.capabilities.steps and self.capabilities.steps.passes_id)
 
     def options(self, job: BackendRequest) -> Json:
-        options = {"max_tokens": job.fields["max_tokens"], **super().options(job)}
-        if _samples(job) and (seed := self.input_for("seed", job)):
-            # Without a seed it takes 0, and would give every request the same sample.
-            options.setdefault(seed, random.getrandbits(63))
-        if is_guided(job.fields):
-            schema = json_schema(job.fields["response_format"], "response_format")
-            options["guided_decoding_guide_type"] = "json" if schema is None else "json_schema"
-            if schema is not None:
-                options["guided_decoding_guide"] = orjson.dumps(schema).decode()
-        return options
+        limit = self.input_for("max_tokens", job) or "max_tokens"
+        options = {limit: job.fields["max_tokens"], **super().options(job)}
+        return options | _guide_inputs(*found) if (found := _guide(job)) else options
+
+    def _keeps_spaces(self) -> bool:
+        """Whether tokens decoded one by one add up to the text. Llama 2's and Mistral's do not."""
+        steps = self.capabilities.steps
+        if steps and steps.keeps_spaces is not None:
+            return steps.keeps_spaces
+        if tokenizer := self.vocabulary and self.vocabulary.tokenizer:
+            return tokenizer.keeps_spaces()
+        return steps is None
+
+
+def _guide_inputs(name: str, guide: Json) -> Json:
+    """A constraint as TensorRT-LLM takes it."""
+    given = [(kind, value) for kind, value in guide.items() if value]
+    match given:
+        case [("json_object", _)]:
+            return {"guided_decoding_guide_type": "json"}
+        case [("json", schema)]:
+            kind = "json_schema"
+            text = schema if isinstance(schema, str) else orjson.dumps(schema).decode()
+        case [("regex", str(text))]:
+            kind = "regex"
+        case [("choice", list(choices))]:
+            kind = "regex"
+            text = "|".join(re.sub(r"[][\\^$.|?*+(){}]", r"\\\g<0>", str(c)) for c in choices)
+        case [("grammar", str(text))]:
+            kind = "ebnf_grammar"
+        case _:
+            raise refusal(name, "TensorRT-LLM takes one of json, regex, choice and grammar")
+    return {"guided_decoding_guide_type": kind, "guided_decoding_guide": text}
 
 
 class TensorRTLlmApi(_TensorRT):
-    """A plain `stop` cancels a request here; the stop strings are `sampling_param_stop`."""
+    """TensorRT-LLM's LLM API model.
+
+    It gets no stop strings: `sampling_param_stop` fails every request that has it, and a plain
+    `stop` cancels one.
+    """
 
     stream_switch = "streaming"
     echo_switch = "sampling_param_exclude_input_from_output"
     names = _same(
         *_COMMON,
-        *("stop", "seed", "best_of", "min_p", "min_tokens", "repetition_penalty", "ignore_eos"),
+        *("seed", "best_of", "min_p", "min_tokens", "repetition_penalty", "ignore_eos"),
         prefix="sampling_param_",
     )
+    reserved = ("text_input", "sampling_param_stop")
     usual_inputs = (
-        *(f"sampling_param_{name}" for name in (*_COMMON, "stop", "seed")),
+        *(f"sampling_param_{name}" for name in (*_COMMON, "seed")),
         *(stream_switch, echo_switch, "return_finish_reason"),
     )
     cumulative = True
 
 
 class Vllm(Dialect):
-    """Options travel in one JSON string, where an unknown key or a null fails the request."""
+    """Triton's vLLM backend. Options travel in one JSON string.
 
-    usual_inputs = ("stream", "sampling_parameters", "exclude_input_in_output", *_REPORTS)
+    An unknown key, a null or a bad value there fails the request without a reason.
+    """
+
+    usual_inputs = (
+        *("stream", "sampling_parameters", "exclude_input_in_output", "embedding_request"),
+        *_REPORTS,
+    )
     _sampling = frozenset(
         {
             *_COMMON,
@@ -187,6 +298,14 @@ class Vllm(Dialect):
     )
     handles = frozenset({"lora_name"})
 
+    def screen(self, job: BackendRequest) -> tuple[str, ...]:
+        least, most = job.fields.get("min_tokens"), job.fields.get("max_tokens")
+        if least and most is not None and least > most:
+            raise InvalidRequest(
+                f"'min_tokens' is {least}, above the limit of {most} tokens.", param="min_tokens"
+            )
+        return super().screen(job)
+
     def screen_images(self, images: list[str]) -> None:
         if "image" not in self.present:
             super().screen_images(images)
@@ -196,26 +315,33 @@ class Vllm(Dialect):
                 param="messages",
             )
 
-    def has_guided_decoding(self) -> bool:
-        return True
+    def screen_guide(self, name: str, guide: Json) -> None:
+        # This input came in 24.12, a month before guided decoding.
+        if "return_finish_reason" not in self.present:
+            raise refusal(name, "Triton's vLLM backend has guided decoding from release 25.01 on")
 
     def takes(self, name: str, job: BackendRequest) -> bool:
         if name == "logprobs":
             return "return_logprobs" in self.present
-        return name in self._sampling or name == "structured_outputs" or super().takes(name, job)
+        return name in self._sampling or super().takes(name, job)
 
     def options(self, job: BackendRequest) -> Json:
         fields, templating = job.fields, job.templating
         options = super().options(job)
         sampling = {n: v for n, v in fields.items() if n in self._sampling and v is not None}
+        if sampling.get("top_p") == 0:
+            sampling |= {"top_p": 1, "top_k": 1}  # Zero is out of its range.
+        elif sampling.get("top_k") == 0:
+            del sampling["top_k"]  # Older releases want -1.
         if not is_neutral("logprobs", fields.get("logprobs")):
             sampling["logprobs"] = fields["logprobs"]
             options["return_logprobs"] = True
-        if structure := self._structure(fields):
-            sampling["structured_outputs"] = orjson.dumps(structure).decode()
+        if found := _guide(job):
+            # Release 25.11 renamed the key, and added this input. Each refuses the other name.
+            key = "structured_outputs" if "embedding_request" in self.present else "guided_decoding"
+            sampling[key] = orjson.dumps(found[1]).decode()
         if templating and templating.end_token_ids:
-            given = sampling.get("stop_token_ids", ())
-            sampling["stop_token_ids"] = [*given, *templating.end_token_ids]
+            self._stop_by_ids(sampling, templating.end_token_ids)
         if templating and templating.kept_markers:
             sampling["skip_special_tokens"] = sampling["spaces_between_special_tokens"] = False
         if templating and templating.images:
@@ -226,11 +352,13 @@ class Vllm(Dialect):
         # Beside `sampling_parameters`, loose request parameters have no effect.
         return super().input_for(name, job) if name in self.present else None
 
-    def _structure(self, fields: Json) -> Json | None:
-        if not is_guided(fields):
-            return fields.get("structured_outputs")
-        schema = json_schema(fields["response_format"], "response_format")
-        return {"json_object": True} if schema is None else {"json": schema}
+    def _stop_by_ids(self, sampling: Json, end_ids: tuple[int, ...]) -> None:
+        """A stop string delays the whole stream by its length, and an id does not."""
+        sampling["stop_token_ids"] = [*sampling.get("stop_token_ids", ()), *end_ids]
+        tokenizer = self.vocabulary and self.vocabulary.tokenizer
+        stops = sampling.pop("stop", ())
+        if stops := [s for s in stops if not (tokenizer and tokenizer.token_id(s) in end_ids)]:
+            sampling["stop"] = stops
 
 
 DIALECTS: dict[str, type[Dialect]] = {
@@ -241,9 +369,9 @@ DIALECTS: dict[str, type[Dialect]] = {
 
 
 def recognise(inputs: Collection[str], outputs: Collection[str]) -> str | None:
-    """The dialect of a model with these tensors; None if it generates no text."""
+    """The engine of a model with these tensors; None if it generates no text."""
     if "text_input" not in inputs:
-        return None
+        return "triton-trtllm" if takes_token_ids(inputs) else None
     if "sampling_parameters" in inputs:
         return "triton-vllm"
     if any(name.startswith("sampling_param_") for name in inputs):

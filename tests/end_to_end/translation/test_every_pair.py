@@ -66,7 +66,8 @@ def test_sampling_parameters_arrive_with_their_zeros(gateway, replicas, front, m
 def test_a_stop_string_ends_the_text(gateway, replicas, front, model, stream):
     replicas[model].script("one E", "ND two", " three")
     assert ask(gateway, front, model, stream, stop=["END", "\n\n"]).outcome == ("one ", "stop")
-    assert options(replicas[model].last)["stop"][:2] == ["END", "\n\n"]
+    sent = options(replicas[model].last).get("stop", [])
+    assert sent[:2] == ([] if model.startswith("llmapi") else ["END", "\n\n"])
 
 
 @every_model
@@ -113,7 +114,8 @@ def test_a_mixed_pool_takes_turns(gateway, pools, front, stream):
 
 def test_a_mixed_pool_uses_only_the_replicas_that_can_honour_a_request(gateway, pools):
     for _ in range(6):
-        assert ask(gateway, "completions", "mixed", prompt=[1, 2, 3]).text == "Hello world"
+        # Half a character, for which no text can stand.
+        assert ask(gateway, "completions", "mixed", prompt=[1, 2, 0xE7]).text == "Hello world"
     assert [len(replica.requests) for replica in pools["mixed"]] == [0, 3, 0, 0, 0, 3]
 
 

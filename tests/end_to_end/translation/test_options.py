@@ -77,8 +77,8 @@ def test_token_ids_pass(gateway, replicas, model, ids):
     assert replicas[model].last.prompts == [[5, 6]]
 
 
-@pytest.mark.parametrize("model", ["triton-vllm", "ensemble", "chat-only", "ollama"])
-def test_token_ids_are_refused_where_only_text_goes(gateway, replicas, model):
+@pytest.mark.parametrize("model", ["chat-only", "ollama"])
+def test_token_ids_are_refused_where_no_route_is_raw(gateway, replicas, model):
     answer = ask(gateway, "completions", model, prompt=[5, 6])
     assert (answer.status, answer.param, replicas[model].requests) == (400, "prompt", [])
 

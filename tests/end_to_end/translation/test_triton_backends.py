@@ -30,9 +30,10 @@ SEEING = (
 MODELS = TRITON | {
     "old-ensemble": served_by(lambda: TritonEnsemble(**OLD)),
     "old-vllm": served_by(lambda: TritonVllm(without=[*REPORTS, "return_logprobs"])),
+    "vllm-25.08": served_by(lambda: TritonVllm(without=["embedding_request"])),
     "echoing": served_by(lambda: TritonEnsemble(without=["exclude_input_in_output"])),
     "deaf": served_by(lambda: TritonEnsemble(heeds_stop=False)),
-    "cached": served_by(TritonEnsemble, cache={"mode": "always"}),
+    "cached": served_by(TritonVllm, cache={"mode": "always"}),
     "uncounted": served_by(TritonEnsemble, tokenizer=None),
     "dropping": served_by(TritonVllm, drop_params=["logit_bias"]),
     "seeing": served_by(TritonVllm, tokenizer={"template": SEEING}),
@@ -74,9 +75,40 @@ def test_input_names_come_from_the_metadata(gateway, replicas):
     assert (inputs["random_seed"], inputs["min_length"], inputs["top_k"]) == (2**64 - 1, 2, 0)
 
 
-def test_stop_strings_never_reach_the_input_that_cancels(gateway, replicas):
-    ask(gateway, "completions", "llmapi", stop="END")
-    assert "stop" not in replicas["llmapi"].last.json
+def test_the_llm_api_model_gets_no_stop_strings_since_they_fail_it(gateway, replicas, stream):
+    replicas["llmapi"].script("one E", "ND two")
+    assert ask(gateway, "chat", "llmapi", stream, stop="END").outcome == ("one ", "stop")
+    assert not [name for name in replicas["llmapi"].last.json if "stop" in name]
+
+
+def test_vllm_gets_end_tokens_as_ids_alone(gateway, replicas):
+    for given, sent in ((None, None), ("END", ["END"])):
+        ask(gateway, "chat", "triton-vllm", stop=given)
+        options = replicas["triton-vllm"].last.options
+        assert (options.get("stop"), options["stop_token_ids"]) == (sent, [258])
+
+
+@pytest.mark.parametrize(
+    ("model", "key"), [("triton-vllm", "structured_outputs"), ("vllm-25.08", "guided_decoding")]
+)
+@pytest.mark.parametrize(
+    ("given", "guide"),
+    [
+        ({"response_format": {"type": "json_object"}}, {"json_object": True}),
+        ({"guided_choice": ["a", "b"]}, {"choice": ["a", "b"]}),
+        ({"structured_outputs": {"regex": "a+"}}, {"regex": "a+"}),
+    ],
+)
+def test_each_release_of_vllm_gets_its_own_guided_key(gateway, replicas, model, key, given, guide):
+    assert ask(gateway, "completions", model, **given).status == 200
+    assert json.loads(replicas[model].last.options[key]) == guide
+    assert ask(gateway, "completions", "old-vllm", **given).param == next(iter(given))
+
+
+def test_values_that_vllm_would_refuse_without_a_reason(gateway, replicas):
+    assert ask(gateway, "chat", "triton-vllm", top_p=0).status == 200
+    assert replicas["triton-vllm"].last.options["top_k"] == 1
+    assert ask(gateway, "chat", "triton-vllm", min_tokens=5, max_tokens=4).param == "min_tokens"
 
 
 @pytest.mark.parametrize("model", TENSORRT)
@@ -171,14 +203,10 @@ def test_a_character_split_between_events_is_joined(gateway, replicas, front, mo
     assert ask(gateway, front, model, stream).text == "x猫😀y"
 
 
-def lossy(request):
-    return ["x", "\ufffd", "\ufffd", "y"] if request.inputs["stream"] else ["x猫y"]
-
-
-def test_text_that_streaming_damaged_is_relayed_but_never_given_to_others(gateway, replicas):
-    replicas["cached"].always(lossy)
-    assert ask(gateway, "chat", "cached", stream=True).text == "x\ufffd\ufffdy"
-    assert ask(gateway, "chat", "cached", stream=False).text == "x猫y"
+def test_text_that_the_model_damaged_is_relayed_but_never_given_to_others(gateway, replicas):
+    replicas["cached"].script("x", "\ufffd", "y")
+    assert ask(gateway, "chat", "cached", stream=True).text == "x\ufffdy"
+    assert ask(gateway, "chat", "cached", stream=False).text == "Hello world"
     counted = 'damaged_streams_total{model="cached"} 1'
     wait_for(lambda: counted in gateway.http.get("/metrics").text)
 

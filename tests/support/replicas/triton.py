@@ -192,7 +192,9 @@ def _text(data):
 
 
 class TritonVllm(_LanguageModel):
-    inputs = typed("BYTES", "text_input", "sampling_parameters", "image") | typed(
+    inputs = typed(
+        "BYTES", "text_input", "sampling_parameters", "image", "embedding_request"
+    ) | typed(
         "BOOL",
         "stream",
         "exclude_input_in_output",
@@ -208,12 +210,14 @@ class TritonVllm(_LanguageModel):
         *("presence_penalty", "frequency_penalty", "repetition_penalty", "logprobs", "bad_words"),
         *("stop", "stop_token_ids", "include_stop_str_in_output", "ignore_eos", "lora_name"),
         *("skip_special_tokens", "spaces_between_special_tokens", "allowed_token_ids"),
-        "structured_outputs",
     }
 
     def options(self, inputs):
+        """Without the input `embedding_request`, it is a release before 25.11."""
         options = json.loads(inputs.get("sampling_parameters", "{}"))
-        if not options.keys() <= self._SAMPLING or None in options.values():
+        guide = "structured_outputs" if "embedding_request" in self.inputs else "guided_decoding"
+        is_bad = options.get("top_p") == 0 or None in options.values()
+        if is_bad or not options.keys() <= {*self._SAMPLING, guide}:
             raise Rejected(400, "'NoneType' object has no attribute 'lora_name'")
         return options
 
@@ -283,5 +287,7 @@ class TritonLlmApi(_LanguageModel):
         super().__init__(model, **settings)
 
     def options(self, inputs):
+        if "sampling_param_stop" in inputs:
+            raise Rejected(400, "Error generating request: TextEncodeInput must be Union[...]")
         named = {name: value for name, value in inputs.items() if name.startswith(self._PREFIX)}
         return {name.removeprefix(self._PREFIX): value for name, value in named.items()}
