@@ -45,7 +45,10 @@ class Model:
 
     def _detect(self, setting: str) -> Syntax:
         template = self.template
-        return detect_syntax(lambda fields: template.render(fields).text, template.source, setting)
+        ends = [token for token in (self.entry["eos_token"], template.end_of_turn) if token]
+        return detect_syntax(
+            lambda body: template.render(body).text, template.source, setting, ends
+        )
 
     def rows(self, file: str) -> list[Json]:
         lines = (self._folder / file).read_text("utf-8").split("\n")

@@ -72,6 +72,10 @@ def end_of_turn(sampler: Sampler, markers: frozenset[str]) -> str | None:
         if found:
             shared = shared_length(opening, turn)
             inside.update(find(turn)[len(find(turn[:shared])) :])
+    # Calls may follow the text. Unless a new turn begins for them, what closes the text is inside.
+    before_call = sampler.prompt("ue", False).split(answer)[1:-1][:1]
+    if before_call and not set(find(opening)[-1:]) & set(find(before_call[0])):
+        inside.update(find(before_call[0]))
     closing = [marker for marker in closing if marker not in inside]
     # Of several, the one that also closes the user's turn closes the turn and not just the text.
     shared_with_user = [marker for marker in find(opening) if marker in closing]

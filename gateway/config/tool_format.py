@@ -47,15 +47,15 @@ class ToolFormatConfig(Section):
         _expect("around_each", self.around_each, "call", "{call} once")
         if self.call != ["{object}"]:
             expected = "{object} alone, or {name} and then {arguments}"
-            _expect("call", self.call, "(id )*name (id |name )*arguments", expected)
+            _expect("call", self.call, "(id )*name (id |name )*arguments( id| name)*", expected)
         elif self.argument:
             raise ValueError("argument needs a call with {name} and {arguments}")
         typed = "key (type |is_string )?value( key)?"
         _expect("argument", self.argument, typed, "{key} and then {value}")
         for pattern in self.argument:
             before, after = (side.strip() for side in pattern.split("{value}"))
-            if not after or PLACEHOLDER.match(before) or PLACEHOLDER.match(after):
-                raise ValueError("expected argument to have a tag before {key} and after {value}")
+            if not after or before.endswith("{key}") or PLACEHOLDER.match(after):
+                raise ValueError("expected argument to have a marker on each side of {value}")
         if self.nested and not self.argument:
             raise ValueError("nested needs an argument")
         return self

@@ -7,16 +7,18 @@ is handed back as such. From then on its arguments stream, and nothing closes th
 import json
 from dataclasses import dataclass
 
-from gateway.chat.syntax.grammar import CallGrammar, is_tag
-from gateway.chat.syntax.literals import Literals, as_json
-from gateway.chat.syntax.markers import Found, Markers, exact, loose
+from gateway.chat.syntax.grammar import CallGrammar
+from gateway.chat.syntax.literals import Literals, as_json, escape
+from gateway.chat.syntax.markers import Found, Markers, Pattern, exact, loose
 from gateway.chat.syntax.output import CallSink, Draft, Tools
 from gateway.chat.syntax.scanner import Reading, Scanner
-from gateway.chat.syntax.schema import Schema
+from gateway.chat.syntax.schema import Schema, typed
 from gateway.chat.syntax.tagged import TaggedCall
 
 _FENCE = Markers(fence=[exact("```json"), exact("```")])
-_KEYWORD = Markers(keyword=[loose("{name} =")], end=[exact(")")])
+# Templates write any key as a keyword, also one with spaces.
+_BARE_KEYWORD = Pattern((r"""(?P<key>[\w$@][^=(),"'\n<>{}]{0,127})""", "="), closed=True)
+_KEYWORD = Markers(keyword=[_BARE_KEYWORD, loose('"{key}" =')], end=[exact(")")])
 _BOOKKEEPING = frozenset({"type", "id", "call_id", "tool_call_id", "index"})
 
 
@@ -64,22 +66,27 @@ class CallRun:
         spans.append((self._end, self._start + len(text)))
         return "".join(text[start - self._start : end - self._start] for start, end in spans)
 
-    def read(self) -> Reading[None]:
+    def read(self, in_fence: bool = False) -> Reading[None]:
+        """`in_fence` lets the run begin with a code fence, which otherwise needs a marker first."""
         scanner = self._scanner
+        may_open_fence = in_fence
         while True:
             yield from scanner.spaces()
             found = yield from scanner.peek(self._grammar.framing)
-            if found is None or found.kind == "head":
+            if found is None or found.kind in ("head", "marked_head"):
                 if not (yield from self._call(found)):
                     return
                 self.called = True
                 self._end = scanner.consumed
-            elif found.kind == "stop":
+            elif found.kind == "stop" or (
+                found.kind == "fence" and not (may_open_fence or "fence" in self._open)
+            ):
                 return
             else:
                 scanner.skip(len(found.text))
                 if self._closes(found) and self.called:
                     self._end = scanner.consumed
+            may_open_fence = found is not None and found.kind == "opener"
 
     def _closes(self, found: Found) -> bool:
         """Take note of markup. Returns whether it is the end of something."""
@@ -97,22 +104,18 @@ class CallRun:
 
     def _call(self, head: Found | None) -> Reading[bool]:
         scanner, grammar, known = self._scanner, self._grammar, self._tools.parameters
-        if (
-            head is None
-            and grammar.name_first
-            and (self._marked or (yield from scanner.sees(known)))
-        ):
-            head = yield from scanner.peek(grammar.name_first)
-        if head and is_tag(head.text):
+        head = head or (yield from self._irregular_head())
+        if head and (head.kind == "marked_head" or grammar.marks_late):
             self._marked = self.saw_marker = True
         in_brackets = grammar.bracket_marks and "[" in self._open
         if self._unmarked_sink and not (self._marked or self.called or in_brackets):
             self._sink = self._unmarked_sink
 
-        if head is None or not (self._marked or head.fields["name"] in known):
+        if head is None or not (self._marked or head.field("name") in known):
             return (yield from scanner.ahead()) == "{" and (yield from self._object())
-        name = head.fields["name"]
-        scanner.skip(len(head.text))
+        name = self._take_name(head)
+        if head.closes_itself:
+            return self._whole_call(name, "{}")
         if grammar.tags:
             call = TaggedCall(
                 scanner, self._literals, grammar.tags, Schema(known.get(name)), self._sink
@@ -125,6 +128,29 @@ class CallRun:
         if called:
             yield from scanner.take(grammar.tail)
         return called
+
+    def _irregular_head(self) -> Reading[Found | None]:
+        """The head of a call that begins with its name, or has lost a marker."""
+        scanner, grammar, known = self._scanner, self._grammar, self._tools.parameters
+        head = None
+        if grammar.name_first and (
+            self._marked or grammar.marks_late or (yield from scanner.sees(known))
+        ):
+            head = yield from scanner.peek(grammar.name_first)
+        if head is None and self._marked:
+            damaged = yield from scanner.peek(grammar.damaged_head)
+            head = damaged if damaged and damaged.field("name") in known else None
+        return head
+
+    def _take_name(self, head: Found) -> str:
+        """Consume `head`. Where the marker before the first key is missing, leave that key."""
+        name, known = head.field("name"), self._tools.parameters
+        key = ""
+        if self._grammar.tags and name not in known and head.text.endswith(name):
+            rests = ((name[len(tool) :], tool) for tool in known if name.startswith(tool))
+            key = next((rest for rest, tool in rests if Schema(known[tool]).declares(rest)), "")
+        self._scanner.skip(len(head.text) - len(key))
+        return name.removesuffix(key)
 
     def json_arguments(self, name: str) -> Reading[bool]:
         """Read a call whose name is known. Returns whether there was one."""
@@ -224,12 +250,13 @@ class CallRun:
             return False
         sink.start(name)
         sink.write("{")
-        separator = ""
+        schema, separator = Schema(self._tools.parameters.get(name)), ""
         while found and found.kind == "keyword":
-            sink.write(f'{separator}"{found.fields["name"]}": ')
+            key = found.fields["key"].strip()
+            sink.write(f'{separator}"{escape(key)}": ')
             separator = ", "
             yield from scanner.spaces()
-            if not (yield from self._literals.read(sink.write)):
+            if not (yield from self._python_value(schema.member(key).types)):
                 return True
             yield from scanner.spaces()
             if (yield from scanner.ahead()) == ",":
@@ -240,6 +267,15 @@ class CallRun:
             sink.write("}")
             sink.complete()
         return True
+
+    def _python_value(self, types: frozenset[str]) -> Reading[bool]:
+        """Some templates teach a model to quote every value, so the schema tells its type."""
+        if "string" in types or (yield from self._scanner.ahead()) not in ('"', "'"):
+            return (yield from self._literals.read(self._sink.write))
+        pieces: list[str] = []
+        whole = yield from self._literals.read(pieces.append)
+        self._sink.write(typed("".join(pieces), types) if whole else "".join(pieces))
+        return whole
 
 
 def _as_arguments(literal: str | None) -> str | None:

@@ -4,19 +4,25 @@ import re
 from collections.abc import Iterable, Sequence
 
 from gateway.chat.syntax.literals import Quote
-from gateway.chat.syntax.markers import END_OF_TEXT, SPACE, Markers, Pattern, exact, loose
+from gateway.chat.syntax.markers import END_OF_TEXT, MARKER, SPACE, Markers, Pattern, exact, loose
+from gateway.chat.syntax.quoting import DELIMITERS
 from gateway.chat.syntax.reasoning import Block, Channels, ReasoningFormat
 from gateway.config.tool_format import PLACEHOLDER, ToolFormatConfig
 
 TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
-_FENCE = re.compile(r"```\w*")
+_FENCE = re.compile(r"```(?:json)?(?!\w)")
+_NAMED_FENCE = re.compile(r"```(?!json\b)\w")
+_OPTIONAL_ATTRIBUTE = re.compile(r' \w+="\{(?:id|type|is_string)\}"')
+_TWO_FIELDS = re.compile(rf"{PLACEHOLDER.pattern}\s*{PLACEHOLDER.pattern}")
 _NEWLINE = exact("\n")
+_OPTIONAL_NEWLINE = Pattern((r"\n?",), closed=False)
 ENTITIES = ("&amp;", "&lt;", "&gt;", "&quot;", "&apos;", "&#34;", "&#39;", "&#x27;")
 
 
 def _sides(patterns: Iterable[str], placeholder: str) -> list[tuple[str, str]]:
     """What stands before and after `placeholder`, less the fences that any format may have."""
-    split = (_FENCE.sub("", pattern).partition(placeholder) for pattern in patterns)
+    unfenced = (each if _NAMED_FENCE.search(each) else _FENCE.sub("", each) for each in patterns)
+    split = (pattern.partition(placeholder) for pattern in unfenced)
     return [(before.strip(), after.strip()) for before, _, after in split]
 
 
@@ -29,8 +35,21 @@ def _patterns(texts: Iterable[str]) -> list[Pattern]:
 
 
 def is_tag(text: str) -> bool:
-    """Whether `text` is markup that ordinary prose would not have."""
-    return text.startswith(("<", "[", "]"))
+    """Whether a pattern is markup that ordinary prose would not have: signs, and a fixed word."""
+    starts_with_sign = re.match(r"""[^\w\s{"']""", text)
+    return bool(starts_with_sign and re.search(r"\w", PLACEHOLDER.sub("", text)))
+
+
+def _with_a_part_missing(heads: Sequence[str]) -> list[str]:
+    """Each head without one of its markers or attributes, where it is still clear what is what."""
+    heads = _distinct([*heads, *(_OPTIONAL_ATTRIBUTE.sub("", head) for head in heads)])
+    shortened = (
+        f"{head[: marker.start()]} {head[marker.end() :]}".strip()
+        for head in heads
+        for marker in MARKER.finditer(head)
+        if not PLACEHOLDER.search(marker[0])
+    )
+    return [head for head in _distinct([*heads, *shortened]) if not _TWO_FIELDS.search(head)]
 
 
 def words(*patterns: str) -> list[str]:
@@ -81,22 +100,32 @@ class CallGrammar:
         self.is_python = shape.is_python
         # Such a format has nothing better than a bracket to mark its calls with.
         self.bracket_marks = config.around_all[0] == "[{calls}]" and shape.is_python
+        # Such a format writes its calls in an ordinary code block.
+        self.is_fenced = not openers and "```" in config.around_all[0] + config.around_each[0]
+        self.has_markers = any(map(MARKER.search, shape.openers + shape.heads))
+        # Such a format marks a call only after its name.
+        self.marks_late = bool(name_first) and self.has_markers and not openers
         self.name_keys = {config.name_key, "name"}
         self.arguments_keys = {config.arguments_key, "arguments", "parameters"}
         self.quote = Quote(config.quote) if config.quote else None
 
         self.marked_starts = openers + tagged_heads
         self.unmarked_starts = _unmarked_starts(shape)
+        self.starts = Markers(call=self.marked_starts + self.unmarked_starts)
+        self.turn_ends = ends_of_turn
         self.framing = Markers(
             stop=stops,
             opener=openers,
             closer=closers,
             turn_end=ends_of_turn,
-            head=_patterns(head for head in shape.heads if head not in name_first),
+            marked_head=tagged_heads,
+            head=_patterns(h for h in shape.heads if h not in name_first and not is_tag(h)),
             fence=[exact("```json"), exact("```")],
             punctuation=map(exact, "[],;}"),
         )
         self.name_first = Markers(head=_patterns(name_first)) if name_first else None
+        damaged = (head for head in _with_a_part_missing(shape.heads) if head not in shape.heads)
+        self.damaged_head = Markers(head=_patterns(damaged))
         self.tail = Markers(tail=[SPACE + tail for tail in _patterns(shape.tails)])
         self.boundary = Markers(closer=closers, other=stops + self.marked_starts + ends_of_turn)
         self.tags = None
@@ -127,29 +156,49 @@ class TagGrammar:
         self, config: ToolFormatConfig, call_ends: list[Pattern], breaks: list[Pattern]
     ) -> None:
         sides = _sides(config.argument, "{value}")
-        heads = _patterns(_distinct(before for before, _ in sides))
+        spellings = _distinct(before for before, _ in sides)
+        readable = [head for head in _with_a_part_missing(spellings) if not head.endswith("}")]
+        # A search for one that begins with its key would stop at every word.
+        heads = _patterns(head for head in readable if not PLACEHOLDER.match(head))
         ends = _patterns(_distinct(after for _, after in sides))
         self.nested = config.nested
         self.encoding = config.encoding
-        self.padded = "\n{value}\n" in config.argument[0]
+        # The whitespace on both sides of a value that is not part of it.
+        padded = re.search(r"(\s*)\{value\}(\s*)", config.argument[0])
+        self.padding, padding_after = padded.groups() if padded else ("", "")
+
+        def in_order(**kinds: list[Pattern]) -> dict[str, list[Pattern]]:
+            """`</{key}>` would also match `</call>`, so the fixed one of the two goes first."""
+            call_first = "{key}" in sides[0][1] and config.call[0].count("{name}") == 1
+            return dict(reversed(kinds.items())) if call_first else kinds
+
         self.next = Markers(
-            argument=[SPACE + head for head in heads],
-            value_end=[SPACE + end for end in ends if config.nested],
-            call_end=[SPACE + end for end in call_ends],
+            argument=[SPACE + _argument_head(head, spellings[0]) for head in readable],
+            **in_order(
+                value_end=[SPACE + end for end in ends if config.nested],
+                call_end=[SPACE + end for end in call_ends],
+            ),
             other=[SPACE + other for other in breaks],
             end_of_text=[SPACE + END_OF_TEXT],
         )
         self.value_end = Markers(value_end=[SPACE + end for end in ends])
         self.within_value = Markers(
-            value_end=_on_a_new_line_or_not(ends) if self.padded else ends,
-            argument=_on_a_new_line_or_not(heads),
-            call_end=_on_a_new_line_or_not(call_ends),
+            **in_order(
+                value_end=_padded_or_not(padding_after, ends),
+                call_end=_padded_or_not("\n", call_ends),
+            ),
+            argument=_padded_or_not("\n", heads),
             entity=map(exact, ENTITIES if config.encoding == "xml" else ()),
         )
 
 
-def _on_a_new_line_or_not(patterns: list[Pattern]) -> list[Pattern]:
-    return [_NEWLINE + pattern for pattern in patterns] + patterns
+def _argument_head(head: str, whole: str) -> Pattern:
+    """Where the last marker of the `whole` head is missing, the line break before it remains."""
+    return loose(head) + _OPTIONAL_NEWLINE if whole.startswith(head + "\n") else loose(head)
+
+
+def _padded_or_not(padding: str, patterns: list[Pattern]) -> list[Pattern]:
+    return [exact(padding) + pattern for pattern in patterns if padding] + patterns
 
 
 class Stretch:
@@ -162,6 +211,8 @@ class Stretch:
 
 
 class Grammar:
+    """All the markers of one model's answers, sorted by the place in which each counts."""
+
     def __init__(
         self,
         reasoning: ReasoningFormat | None,
@@ -171,7 +222,9 @@ class Grammar:
         self.block = block = reasoning if isinstance(reasoning, Block) else None
         self.channels = channels = reasoning if isinstance(reasoning, Channels) else None
         block_ends = [exact(block.end)] if block else []
-        wrappers = [exact(text) for text in block.wrappers] if block else []
+        self.wrappers = () if reasoning is None else reasoning.wrappers
+        longest_first = sorted(_distinct(self.wrappers), key=len, reverse=True)
+        self._wrappers = wrappers = list(map(exact, longest_first))
         message_ends = []
         if channels:
             message_ends = [exact(t) for t in (*channels.ends, channels.start, channels.channel)]
@@ -180,14 +233,13 @@ class Grammar:
 
         self.calls = None
         marked: list[Pattern] = []
-        unmarked: list[Pattern] = []
         markers = list(reasoning.markers if reasoning else ())
         if tool_format:
             shape = Shape(tool_format)
             block_starts = [exact(block.start)] if block else []
             stops = block_starts + block_ends + wrappers + message_ends
             self.calls = CallGrammar(shape, stops, turn_ends)
-            marked, unmarked = self.calls.marked_starts, self.calls.unmarked_starts
+            marked = self.calls.marked_starts
             markers += [word for word in shape.markers if len(word) > 2 and _has_markup(word)]
         tags = (tag for marker in markers for tag in TAG.findall(marker))
         self.markers = tuple(_distinct([*markers, *tags]))
@@ -196,28 +248,46 @@ class Grammar:
         self.edge = Markers(start=[exact(block.start)] if block else [], end=block_ends)
         self.header = _header(channels) if channels else Markers()
         self.reasoning = Stretch(end=block_ends + message_ends, call=marked if block else [])
-        self.answer = Stretch(end=message_ends, call=marked + unmarked)
-        self.wrapped_answer = Stretch(wrapper=wrappers, call=marked + unmarked)
+        self._message_ends = message_ends
+        self._answers: dict[tuple[bool, ...], Stretch] = {}
         self.after_draft = Markers(
             rewritten=[end + SPACE + start for end in block_ends for start in marked],
             done=[*block_ends, *wrappers, END_OF_TEXT],
         )
 
+    def answer(self, wrapped: bool, unmarked: bool, inline: bool, called: bool) -> Stretch:
+        """The markers that count in content. Each set is compiled when it is first needed.
+
+        The flags say that the answer has wrappers, that a call needs no opening marker, that the
+        text is in inline code, and that a call has been made.
+        """
+        key = (wrapped, unmarked, inline, called)
+        if key not in self._answers:
+            kinds = {"end": self._message_ends, "wrapper": self._wrappers if wrapped else []}
+            if calls := self.calls:
+                kinds["turn_end"] = calls.turn_ends if called else []
+                kinds["line_end"] = [_NEWLINE] if inline else []
+                kinds["call"] = calls.marked_starts + (calls.unmarked_starts if unmarked else [])
+                kinds["code"] = list(DELIMITERS)
+            self._answers[key] = Stretch(**kinds)
+        return self._answers[key]
+
 
 def _has_markup(word: str) -> bool:
-    return any(bracket in word for bracket in "<>[]")
+    return any(bracket in word for bracket in "<>[]") or bool(MARKER.search(word))
 
 
 def _header(channels: Channels) -> Markers:
     return Markers(
         body=[exact(channels.body)],
         channel=[loose(channels.channel + " {name}")],
-        recipient=[loose("to={name}")],
+        recipient=[loose(channels.recipient + "{name}")],
         end=map(exact, channels.ends),
         other=[
-            loose(channels.start + " assistant"),
+            loose(f"{channels.start} {channels.role}"),
             loose(channels.constraint + " {name}"),
             *map(exact, (channels.start, channels.channel, channels.constraint)),
+            loose("<|{name}|>"),  # Such as a constraint marker that no template shows.
         ],
         content_type=[exact("json"), exact("code")],
     )

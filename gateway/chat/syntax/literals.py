@@ -16,8 +16,12 @@ from gateway.chat.syntax.scanner import Reading, Scanner, Write
 _CLOSERS = {"{": "}", "[": "]", "(": "]"}
 _CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null"}
 _WORD = re.compile(r"[\w.$@+-]*")
+_BARE_KEY = re.compile(r"""[^:,{}\[\]()"'<\n]*""")
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
-_JSON_ESCAPE = r'\\["\\/bfnrt]|\\u[0-9a-fA-F]{4}'
+# Half a surrogate pair is left out: it is no character, and most JSON readers refuse it.
+_HIGH, _LOW = r"\\u[dD][89abAB][0-9a-fA-F]{2}", r"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+_JSON_ESCAPE = rf'\\["\\/bfnrt]|\\u(?![dD][89a-fA-F])[0-9a-fA-F]{{4}}|{_HIGH}{_LOW}'
+_SURROGATE = re.compile(rf"{_HIGH}|{_LOW}|\\U0000[dD][89a-fA-F][0-9a-fA-F]{{2}}")
 _ESCAPE = re.compile(rf"({_JSON_ESCAPE})|\\(?:x[0-9a-fA-F]{{2}}|U000[0-9a-fA-F]{{5}}|')")
 _ESCAPE_LENGTHS = {"\\x": 4, "\\u": 6, "\\U": 10}
 # What can be copied from a string, by its quote.
@@ -57,6 +61,7 @@ class Quote:
 
     def __init__(self, text: str) -> None:
         self.markers = Markers(quote=[exact(text)])
+        self.unopened_end = Markers(quote=[exact(text)], brace=map(exact, "{}"))
 
 
 class Literals:
@@ -97,7 +102,9 @@ class Literals:
             except (ValueError, RecursionError):
                 self._may_be_whole = False  # Each failure costs a pass over the whole text.
             else:
-                write(scanner.skip(end - scanner.position))
+                self._may_be_whole = not _SURROGATE.search(scanner.text, scanner.position, end)
+        if self._may_be_whole:
+            write(scanner.skip(end - scanner.position))
         return self._may_be_whole
 
     def _to_next_value(self, write: Write, closers: list[str], first: bool) -> Reading[bool]:
@@ -121,8 +128,11 @@ class Literals:
     def key(self, write: Write) -> Reading[bool]:
         """Read a key with its colon."""
         scanner = self._scanner
-        if word := (yield from scanner.run(_WORD)):
-            write(f'"{word}"')
+        if not (yield from self._starts_string()):
+            word = (yield from scanner.run(_BARE_KEY)).rstrip()
+            if not word:
+                return False
+            write(f'"{escape(word)}"')
         elif not (yield from self._string(write)):
             return False
         write((yield from scanner.spaces()))
@@ -133,12 +143,32 @@ class Literals:
         return True
 
     def _scalar(self, write: Write) -> Reading[bool]:
-        word = yield from self._scanner.run(_WORD)
-        if not word:
+        if (yield from self._starts_string()):
             return (yield from self._string(write))
+        word = yield from self._scanner.run(_WORD)
         constant = _CONSTANTS.get(word.lower())
+        is_valid = bool(constant or _NUMBER.fullmatch(word))
+        if self._quote and not is_valid:
+            return (yield from self._unopened_string(word, self._quote, write))
         write(constant or word)
-        return bool(constant or _NUMBER.fullmatch(word))
+        return is_valid
+
+    def _unopened_string(self, start: str, quote: Quote, write: Write) -> Reading[bool]:
+        """Read on from `start`, in a string that may have lost its first quote marker."""
+        pieces = [start]
+        end = yield from self._scanner.until(quote.unopened_end, pieces.append)
+        text = "".join(pieces)
+        if end is None or end.kind != "quote":
+            write(text)
+            return False
+        self._scanner.skip(len(end.text))
+        write(f'"{escape(text)}"')
+        return True
+
+    def _starts_string(self) -> Reading[bool]:
+        if (yield from self._scanner.ahead()) in _COPYABLE:
+            return True
+        return bool(self._quote and (yield from self._scanner.peek(self._quote.markers)))
 
     def _string(self, write: Write) -> Reading[bool]:
         scanner = self._scanner
@@ -179,7 +209,13 @@ class Literals:
     def _escape_sequence(self) -> Reading[str]:
         scanner = self._scanner
         length = _ESCAPE_LENGTHS.get((yield from scanner.ahead(2)), 2)
-        match = _ESCAPE.match((yield from scanner.ahead(length)))
+        text = yield from scanner.ahead(length)
+        if _SURROGATE.match(text):
+            if pair := re.match(_HIGH + _LOW, (yield from scanner.ahead(2 * length))):
+                return scanner.skip(pair.end())
+            scanner.skip(length)
+            return "\N{REPLACEMENT CHARACTER}"
+        match = _ESCAPE.match(text)
         if match is None:
             return escape(scanner.skip(1))
         sequence = scanner.skip(match.end())

@@ -10,9 +10,23 @@ from typing import NamedTuple
 
 from gateway.config.tool_format import PLACEHOLDER
 
+# One piece of markup in brackets of any kind, perhaps with MiniMax's token before it.
+MARKER = re.compile(
+    r"(?:\]<\]\w+\[>\[)?<+[^<>\n]+>+|\[\[[^\[\]\n]+\]\]|\[[^\[\]\s<{\"'][^\[\]\n(]*\]"
+    r"|[«‹⟦⟨【〈《◁][^\n]{1,64}?[»›⟧⟩】〉》▷]"
+)
 _SPACE = r"\s{0,256}"
 _WORD = r"[\w.:/-]{1,128}"
-_PIECE = re.compile(rf"{PLACEHOLDER.pattern}|(\s+)|.", re.DOTALL)
+_PIECE = re.compile(
+    rf'(?P<equals>="?)?(?P<field>{PLACEHOLDER.pattern})(?(equals)"?)(?P<bracket>>)?'
+    r"|(?P<space>\s+)|.",
+    re.DOTALL,
+)
+# An attribute's quotes may be of either kind, escaped, or missing.
+_BEFORE_ATTRIBUTE = (r" ?", "=", r"""[ \\"']{0,3}""")
+_AFTER_ATTRIBUTE = r"""[\\"']{0,2}"""
+_END_OF_TAG = (r"[ /]{0,3}", ">")
+_AFTER_JSON_SIGN = re.compile(r'(?<="[:,])|(?<=\{)(?=")')
 _GROUP_NAME = re.compile(r"\(\?P<\w+>")
 _NOTHING = "(?!)"
 
@@ -38,32 +52,52 @@ def exact(text: str) -> Pattern:
 
 
 def loose(text: str) -> Pattern:
-    """Whitespace in `text` stands for any or none, and placeholders are captured."""
-    atoms = []
+    """A pattern whose placeholders are captured.
+
+    Whitespace in `text` stands for any or none, and may also stand between its markers and in JSON.
+    """
+    text = _AFTER_JSON_SIGN.sub(" ", MARKER.sub(r" \g<0> ", text)).strip()
+    atoms: list[str] = []
     captured = set()
     closed = True
     for piece in _PIECE.finditer(text):
-        field, space = piece.groups()
-        closed = not (field or space)
-        if field:
-            run = _key(text[piece.end() :]) if field == "key" else _WORD
-            atoms.append(run if field in captured else f"(?P<{field}>{run})")
-            captured.add(field)
-        else:
-            atoms.append(_SPACE if space else re.escape(piece[0]))
+        closed = bool(piece["bracket"]) or not (piece["field"] or piece["space"])
+        if not piece["field"]:
+            atoms.append(_SPACE if piece["space"] else re.escape(piece[0]))
+            continue
+        field = piece["field"][1:-1]
+        run = _key(text[piece.end("field") :]) if field == "key" else _WORD
+        run = run if field in captured else f"(?P<{field}>{run})"
+        captured.add(field)
+        atoms += (*_BEFORE_ATTRIBUTE, run, _AFTER_ATTRIBUTE) if piece["equals"] else (run,)
+        atoms += _END_OF_TAG if piece["bracket"] else ()
     return Pattern(tuple(atoms), closed)
 
 
 def _key(following: str) -> str:
     """A key may have spaces and signs in it, but not the one that ends it."""
     ends = re.escape('<>"\n' + following.lstrip()[:1])
-    return f"[^/{ends}][^{ends}]{{0,127}}"
+    return rf"[^/\s{ends}][^{ends}]{{0,127}}"
 
 
 class Found(NamedTuple):
     kind: str
     text: str
     fields: dict[str, str]
+
+    @property
+    def closes_itself(self) -> bool:
+        """Whether it is a tag like `<call name="f"/>`."""
+        return self.text.endswith("/>")
+
+    def field(self, name: str) -> str:
+        """A captured field, without the signs around it that its pattern cannot tell from it."""
+        text = self.fields[name]
+        if self.closes_itself:
+            text = text.rstrip(" /")
+        if f"'{text}" in self.text:
+            text = text.rstrip().removesuffix("'")
+        return text.rstrip().removesuffix("\\")
 
 
 class Markers:

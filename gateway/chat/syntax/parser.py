@@ -1,22 +1,30 @@
 """The stage that splits one choice's raw text into reasoning, content and tool calls."""
 
 from gateway.chat.syntax.calls import CallRun
-from gateway.chat.syntax.grammar import Grammar, Stretch
+from gateway.chat.syntax.grammar import Grammar, Stretch, is_tag
 from gateway.chat.syntax.literals import Literals
 from gateway.chat.syntax.markers import Found
 from gateway.chat.syntax.output import Batch, Calls, CallSink, Draft, Prose, Tools
+from gateway.chat.syntax.quoting import Code
 from gateway.chat.syntax.reasoning import Channels
 from gateway.chat.syntax.scanner import Reading, Scanner
 from gateway.core.events import Event, Finish, Reasoning, Text
 
+# To read longer texts again and again would take quadratic time.
+_MAX_REREAD = 1024
+
 
 class Parser:
+    """Reads one choice's text from top to bottom, however it is cut into events."""
+
     __slots__ = (
         "_batch",
         "_calls",
         "_choice",
+        "_code",
         "_content",
         "_grammar",
+        "_is_answer",
         "_literals",
         "_overran",
         "_reading",
@@ -42,8 +50,10 @@ class Parser:
         self._reasoning = Prose(self._batch, Reasoning)
         self._calls = Calls(self._batch, tools)
         block = grammar.block
-        self._wrapped = bool(block and block.wrappers and block.always_wraps)
-        self._overran = False  # Whether a call in reasoning has run past the reasoning's end.
+        self._code = Code()
+        self._wrapped = bool(grammar.wrappers) and (block is None or block.always_wraps)
+        self._is_answer = False  # Whether the model has marked this text as its answer to the user.
+        self._overran = False  # Whether a call has run past the end of its reasoning or its code.
         # The prose that is being read, and the same again while nothing of it is held back.
         self._within: tuple[Prose, Stretch] | None = None
         self._resting: tuple[Prose, Stretch] | None = None
@@ -134,15 +144,20 @@ class Parser:
         prose = self._reasoning if is_reasoning else self._content
         if "body" in header and prose.started and not prose.space:
             prose.write("\n")
-        recipient = header.get("recipient", "user")
+        recipient = header.get("recipient")
+        self._is_answer = channels.answer in (header.get("channel"), recipient)
         names_tool = channels.tool_prefix is not None or "body" not in header
-        if names_tool and recipient not in ("user", channels.reasoning):
+        if (
+            names_tool
+            and recipient
+            and recipient not in ("user", channels.answer, channels.reasoning)
+        ):
             name = recipient.removeprefix(channels.tool_prefix or "")
             is_tool = name != recipient or name in self._tools.parameters
             yield from scanner.spaces()
             if is_tool and (yield from self._read_arguments(name)):
                 return self._content
-            prose.write(f"to={recipient} ")
+            prose.write(f"{channels.recipient}{recipient} ")
         return prose
 
     def _read_reasoning(self) -> Reading[None]:
@@ -158,18 +173,43 @@ class Parser:
 
     def _read_answer(self) -> Reading[None]:
         """Read up to the end of the message."""
-        scanner, grammar = self._scanner, self._grammar
+        scanner, content, code = self._scanner, self._content, self._code
+        code.leave()
+        after_wrapper = False
         while True:
-            if not self._content.started and (yield from self._read_opening()):
+            if (after_wrapper or not content.started) and (yield from self._read_opening()):
                 continue
-            stretch = grammar.wrapped_answer if self._wrapped else grammar.answer
-            found = yield from self._read_prose(self._content, stretch)
+            unmarked = not (self._is_answer or code.is_block)
+            called = self._calls.count > 0
+            stretch = self._grammar.answer(self._wrapped, unmarked, code.is_inline, called)
+            found = yield from self._read_prose(content, stretch)
             if found is None or found.kind == "end":
                 return
-            if found.kind == "wrapper":
+            after_wrapper = found.kind == "wrapper" and self._take_wrapper(found.text)
+            if found.kind == "turn_end":
                 scanner.skip(len(found.text))
-            elif not (yield from self._read_calls(after_text=True)):
-                self._content.write(scanner.skip(1))
+            elif found.kind == "line_end":
+                code.leave()
+            elif found.kind == "code":
+                yield from self._read_code_delimiter()
+            elif found.kind == "call" and code.delimiter:
+                yield from self._read_calls_in_code()
+            elif found.kind == "call" and not (yield from self._read_calls(after_text=True)):
+                content.write(scanner.skip(1))
+
+    def _take_wrapper(self, text: str) -> bool:
+        """Returns whether it was one. A plain word, like `Answer:`, is one only at the start."""
+        grammar, content = self._grammar, self._content
+        self._scanner.skip(len(text))
+        if content.started and not is_tag(text):
+            content.write(text)
+            return False
+        opens = text == grammar.wrappers[0]
+        self._is_answer = opens and bool(grammar.calls and grammar.calls.has_markers)
+        self._code.leave()
+        content.trims_start = True
+        content.space = content.space if opens else ""
+        return True
 
     def _read_opening(self) -> Reading[bool]:
         """Read what can only come before any content. Returns whether there was something."""
@@ -182,7 +222,9 @@ class Parser:
             return True
         if self._tools.named and not self._calls.count and (yield from scanner.ahead()) == "{":
             return (yield from self._read_arguments(self._tools.named))
-        return bool(self._grammar.calls) and (yield from self._read_calls(after_text=False))
+        if self._grammar.calls is None or self._is_answer or (yield from scanner.ahead()) == "`":
+            return False
+        return (yield from self._read_calls(after_text=False))
 
     def _read_prose(self, prose: Prose, stretch: Stretch) -> Reading[Found | None]:
         self._within = (prose, stretch)
@@ -203,12 +245,11 @@ class Parser:
         After text, a call without an opening marker may be an example. It counts if it has its
         closing marker or ends the answer.
         """
-        scanner = self._scanner
         draft = Draft()
         run = self._new_run(self._calls, draft if after_text else None)
         text, rest = yield from self._read_run(run)
         if draft.started:
-            is_last = not rest.strip() and not (yield from scanner.ahead())
+            is_last = yield from self._is_last(rest)
             if not (draft.runnable and (run.saw_marker or is_last)):
                 self._content.write(text)
                 return True
@@ -216,6 +257,54 @@ class Parser:
         self._content.trims_start |= run.called
         self._content.write(rest)
         return bool(text)
+
+    def _read_code_delimiter(self) -> Reading[None]:
+        grammar, code = self._grammar.calls, self._code
+        assert grammar is not None
+        may_call = grammar.is_fenced or not (self._content.started or self._is_answer)
+        if code.delimiter or not (may_call and (yield from self._read_fenced_calls())):
+            yield from code.read_delimiter(self._scanner, self._content.write, grammar.starts)
+
+    def _read_fenced_calls(self) -> Reading[bool]:
+        """Some models write a code block in place of their markers, and then end the answer."""
+        if self._overran:
+            return False
+        draft = Draft()
+        run = self._new_run(draft)
+        text, rest = yield from self._read_run(run, in_fence=True)
+        if draft.runnable and not run.saw_marker and (yield from self._is_last(rest)):
+            draft.send(self._calls)
+            return True
+        self._overran = len(text) > _MAX_REREAD and not draft.runnable
+        self._scanner.put_back(text)
+        return False
+
+    def _read_calls_in_code(self) -> Reading[None]:
+        """They are examples, unless the code is never closed and so may be a slip."""
+        scanner, code = self._scanner, self._code
+        if self._overran:
+            self._content.write(scanner.skip(1))
+            return
+        is_first = scanner.consumed == code.start
+        draft = Draft()
+        text, rest = yield from self._read_run(self._new_run(draft))
+        end = text.find("\n" * code.is_block + code.delimiter, 1)
+        if end > 0 and (code.is_block or not draft.runnable):
+            scanner.put_back(text[end:])  # An unclosed quote or tag ran on past the code.
+            self._overran = len(text) - end > _MAX_REREAD
+            text = text[:end]
+        elif draft.runnable and not rest.strip() and not (code.is_block and is_first):
+            following = yield from scanner.ahead()
+            ends_line = code.is_inline and "\n" in rest and following != "`"
+            if ends_line or not (following or scanner.cut_short):
+                code.leave()
+                draft.send(self._calls)
+                return
+        self._content.write(text or scanner.skip(1))
+
+    def _is_last(self, rest: str) -> Reading[bool]:
+        """Whether the answer ends with a run of calls that left `rest` over."""
+        return not rest.strip() and not (yield from self._scanner.ahead())
 
     def _read_calls_in_reasoning(self) -> Reading[bool]:
         """Returns whether they ended the reasoning. Those that it goes on from were only plans."""
@@ -238,10 +327,10 @@ class Parser:
         self._reasoning.write(before or scanner.skip(1))
         return False
 
-    def _read_run(self, run: CallRun) -> Reading[tuple[str, str]]:
+    def _read_run(self, run: CallRun, in_fence: bool = False) -> Reading[tuple[str, str]]:
         """Returns the text that it consumed, and the part of that which belongs to no call."""
         self._scanner.start_recording()
-        yield from run.read()
+        yield from run.read(in_fence)
         text = self._scanner.stop_recording()
         return text, run.left_over(text)
 

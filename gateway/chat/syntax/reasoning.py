@@ -10,7 +10,7 @@ class Block:
 
     start: str
     end: str
-    # Markers around the answer, which are not part of it. The first opens it.
+    # Markers around the answer, which are not part of it. The first opens it, and may be empty.
     wrappers: tuple[str, ...] = ()
     # False where a model wraps only an answer that it has reasoned about.
     always_wraps: bool = True
@@ -58,6 +58,18 @@ class Channels:
     channel: str = "<|channel|>"
     constraint: str = "<|constrain|>"
     body: str = "<|message|>"
+    role: str = "assistant"
+    recipient: str = "to="
+
+    @property
+    def answer(self) -> str:
+        """The channel or recipient of the answer."""
+        named = self.answer_header.removesuffix(self.body).strip()
+        return named.removeprefix(self.channel).removeprefix(self.recipient)
+
+    @property
+    def wrappers(self) -> tuple[str, ...]:
+        return ()
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -67,10 +79,21 @@ class Channels:
         return "" if prefill or prompt.endswith(self.body) else self.answer_header
 
 
-ReasoningFormat = Block | Channels
+@dataclass(frozen=True, slots=True)
+class Wrapped:
+    """No reasoning, but markers around the answer. They are listed as in a `Block`."""
+
+    wrappers: tuple[str, ...]
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return self.wrappers
+
+
+ReasoningFormat = Block | Channels | Wrapped
 
 # The first whose signs are all in a template is taken.
-REASONING_FORMATS: Mapping[str, ReasoningFormat] = {
+REASONING_FORMATS: Mapping[str, Block | Channels] = {
     "harmony": Channels(
         signs=("<|channel|>final", "<|message|>"),
         ends=("<|end|>", "<|call|>", "<|return|>"),

@@ -1,8 +1,9 @@
 """Reads arguments that each have their own tags, and writes them as one JSON object."""
 
 import html
+import re
 
-from gateway.chat.syntax.grammar import TagGrammar
+from gateway.chat.syntax.grammar import ENTITIES, TagGrammar
 from gateway.chat.syntax.literals import Literals, escape
 from gateway.chat.syntax.markers import SPACE, Found, Markers, exact
 from gateway.chat.syntax.output import CallSink
@@ -10,6 +11,7 @@ from gateway.chat.syntax.scanner import Reading, Scanner, Write
 from gateway.chat.syntax.schema import ANY_TYPE, CONTAINERS, STRING, Schema, typed
 
 _DEEPEST_NESTING = 64
+_ENTITY = re.compile("|".join(ENTITIES))
 _CONSTANTS = ("true", "false", "null", "True", "False", "None")
 _LITERAL_START = Markers(
     container=[SPACE + exact(bracket) for bracket in "{["],
@@ -20,7 +22,7 @@ _LITERAL_START = Markers(
 class TaggedCall:
     """One call, from just after its name."""
 
-    __slots__ = ("_grammar", "_keys", "_literals", "_scanner", "_schema", "_sink")
+    __slots__ = ("_grammar", "_keys", "_literals", "_open_key", "_scanner", "_schema", "_sink")
 
     def __init__(
         self,
@@ -36,6 +38,7 @@ class TaggedCall:
         self._schema = schema
         self._sink = sink
         self._keys: set[str] = set()
+        self._open_key = ""  # That of the value which is being read.
 
     def read(self, name: str, known: bool) -> Reading[bool]:
         """Returns whether there was a call."""
@@ -69,14 +72,18 @@ class TaggedCall:
         while (found := (yield from scanner.peek(self._grammar.next))) and found.kind == "argument":
             scanner.skip(len(found.text))
             write(", " if count else "")
+            self._open_key = found.field("key")
             if keys is None:
                 member = schema.item(count)
             else:
-                key = found.fields["key"].strip()
+                key = _key(found, schema)
                 keys.add(key)
                 write(f'"{escape(key)}": ')
                 member = schema.member(key)
-            if not (yield from self._value(member, _stated_types(found) or member.types, depth)):
+            types = _stated_types(found) or member.types
+            if found.closes_itself:
+                write(typed("", types))
+            elif not (yield from self._value(member, types, depth)):
                 return None
             count += 1
         return found
@@ -86,12 +93,14 @@ class TaggedCall:
         if grammar.nested and depth < _DEEPEST_NESTING:
             first = yield from scanner.peek(grammar.next)
             if first and first.kind == "argument":
-                is_list = "array" in types and first.fields["key"] == "item"
+                is_list = "array" in types and (
+                    "object" not in types or first.field("key") == "item"
+                )
                 return (yield from self._nested(schema, is_list, depth + 1))
         if grammar.encoding == "json":
             return (yield from self._literal())
-        if grammar.padded and (yield from scanner.ahead()) == "\n":
-            scanner.skip(1)
+        if grammar.padding and (yield from scanner.sees([grammar.padding])):
+            scanner.skip(len(grammar.padding))
         start = None if types == STRING else (yield from scanner.peek(_LITERAL_START))
         if "string" in types:
             return (yield from self._of_any_type(types) if start else self._string())
@@ -147,8 +156,10 @@ class TaggedCall:
     def _ends_value(self, found: Found) -> Reading[bool]:
         """Nothing is escaped in a value, so a tag counts only where the call can go on from it."""
         if found.kind == "argument":
-            key = found.fields["key"]
+            key = _key(found, self._schema)
             return self._schema.declares(key) and key not in self._keys
+        if "key" in found.fields and found.field("key") != self._open_key:
+            return False
         following = yield from self._scanner.peek(self._grammar.next, beyond=len(found.text))
         if following is None:
             return False
@@ -157,6 +168,14 @@ class TaggedCall:
             or following.kind != "end_of_text"
             or not self._scanner.cut_short
         )
+
+
+def _key(head: Found, schema: Schema) -> str:
+    """An argument's key. A tag cannot hold every character, so it may have entities."""
+    key = head.field("key")
+    if "&" not in key or schema.declares(key):
+        return key
+    return _ENTITY.sub(lambda entity: html.unescape(entity[0]), key)
 
 
 def _stated_types(head: Found) -> frozenset[str] | None:

@@ -55,7 +55,7 @@ class Turn:
         """The marker that would end the model's reasoning; None if it cannot reason here."""
         block, channels = self._grammar.block, self._grammar.channels
         if block:
-            is_closed = self._prompt.rstrip().endswith((block.end, *block.wrappers))
+            is_closed = self._prompt.rstrip().endswith((block.end, *filter(None, block.wrappers)))
             return block.end if self._is_open or not (is_closed or self._prefill) else None
         return channels.ends[0] if channels and not self._is_in_body() else None
 
@@ -63,14 +63,14 @@ class Turn:
         """Take over the reasoning in the `raw` text of an unguided step, and its `content`."""
         block, channels, end = self._grammar.block, self._grammar.channels, self.reasoning_end
         if channels and end and reasoned:
-            self.text = f"{raw.partition(end)[0]}{end}{channels.start}assistant"
+            self.text = f"{raw.partition(end)[0]}{end}{channels.start}{channels.role}"
         elif block and end and (self._is_open or raw.lstrip().startswith(block.start)):
             reasoning = raw.partition(end)[0]
             # Models that put the marker on a line of its own leave an empty line after it.
             gap = "\n\n" if (self._prompt + reasoning).endswith("\n") else ""
             self.text = reasoning + end + gap
             self._has_reasoned = True
-        if content and not (channels or (block and block.wrappers)):
+        if content and not (channels or self._grammar.wrappers):
             self.text += f"{content}\n"
 
     def begin_answer(self) -> str:
@@ -78,9 +78,10 @@ class Turn:
         block, channels = self._grammar.block, self._grammar.channels
         if channels:
             return "" if self._is_in_body() else channels.answer_header
-        if not (block and block.wrappers) or self._is_in_body():
+        if not self._grammar.wrappers or self._is_in_body():
             return ""
-        return block.wrappers[0] if block.always_wraps or self._has_reasoned else ""
+        wraps = block is None or block.always_wraps or self._has_reasoned
+        return self._grammar.wrappers[0] if wraps else ""
 
     def begin_call(self, name: str | None, earlier: Calls = ()) -> str:
         """A call up to its arguments. Without a `name`, as much as commits the model to a call."""
@@ -114,20 +115,20 @@ class Turn:
         return Parser(self._grammar, self.tools, choice, self._prompt + prefix, prefill)
 
     def _before_calls(self, name: str | None) -> str:
-        block, channels = self._grammar.block, self._grammar.channels
+        channels = self._grammar.channels
         if channels and self._is_in_body():
             return ""
         if channels and channels.body in self.call_format.call[0]:
             return " "  # The call is the rest of the header.
         if channels:
-            return f" to={name}{channels.body}" if name else channels.answer_header
-        is_wrapped = block and len(block.wrappers) > 1 and self._prompt.endswith(block.wrappers[0])
-        return block.wrappers[1] if block and is_wrapped else ""
+            return f" {channels.recipient}{name}{channels.body}" if name else channels.answer_header
+        opener, closer, *_ = (*self._grammar.wrappers, "", "")
+        return closer if opener and self._prompt.endswith(opener) else ""
 
     def _is_in_body(self) -> bool:
         """Whether the prompt has already begun the answer."""
-        block, channels = self._grammar.block, self._grammar.channels
-        starts = (channels.body,) if channels else block.wrappers[:1] if block else ()
+        channels, wrappers = self._grammar.channels, self._grammar.wrappers
+        starts = (channels.body,) if channels else tuple(filter(None, wrappers[:1]))
         return (bool(self._prefill) and not self._is_open) or self._prompt.endswith(starts)
 
 

@@ -53,7 +53,16 @@ def syntax_of(tool_format, reasoning=None, **options):
 
 
 def detected(template, setting="auto"):
-    return detect_syntax(lambda fields: template.render(fields).text, template.source, setting)
+    return detect_syntax(
+        lambda fields: template.render(fields).text, template.source, setting, end_tokens(template)
+    )
+
+
+def end_tokens(template):
+    """Those at which the gateway cuts an answer off, if it has no other file than the template."""
+    return [
+        token for token in (template.special_tokens.get("eos_token"), template.end_of_turn) if token
+    ]
 
 
 def plan_for(syntax, tools, **fields):

@@ -34,7 +34,7 @@ REASONING = {
 _COMMON = [
     *(TRACER, " ", "\n", "f", "g", "s", "n", "1", "true", "None", "<", ">", "\\", "\\u00", "="),
     *"{}[](),:\"'",
-    *('"name": ', '"arguments": ', '"f"', '"function": {', "```", "```json", '"""'),
+    *('"name": ', '"arguments": ', '"f"', '"function": {', "```", "```json", '"""', "`", "/>"),
     *("to=functions.f", "to=self", "to=f", "analysis", "final", "assistant", "<|end_of_turn|>"),
 ]
 

@@ -15,7 +15,7 @@ JSON_CALL = '{"name": "{{ c.name }}", "arguments": {{ c.arguments | tojson }}}'
 TAGGED = (
     "{% for k, v in c.arguments | items %}<parameter={{ k }}>\n{{ v }}\n</parameter>{% endfor %}"
 )
-UNKNOWN_CALL = "<run {{ c.name }}>{{ c.arguments | tojson }}</run>"
+UNKNOWN_CALL = "<run {{ c.name }}>{{ c.arguments.values() | join }}</run>"
 LOOP = [
     *QUESTION,
     {
@@ -81,6 +81,7 @@ def test_the_format_is_the_one_that_reads_what_the_template_writes(call, name):
     [
         ("Put JSON in <tool_call></tool_call>.", "hermes", '<tool_call>\n{"name": "f"'),
         ("Write <|tool_call|> and a list.", "granite_array", '<|tool_call|>[{"name": "f"'),
+        ("List of tools: ", "lfm_pythonic", "<|tool_call_start|>[f(s='x'), g()]"),
         ("Answer as [func(key=value)].", "pythonic", "[f(s='x'), g()]"),
     ],
 )
@@ -187,7 +188,7 @@ def test_an_operator_can_describe_a_format(description, text):
         ("around_each: '{call}{call}'", "{call} once"),
         ("call: '{arguments} {name}'", "{name} and then {arguments}"),
         ("argument: '<{key}>{value}</>'", "needs a call with {name}"),
-        ("{call: '<{name}>{arguments}', argument: '{key}={value}'}", "a tag before {key}"),
+        ("{call: '<{name}>{arguments}', argument: '{key}={value}'}", "each side of {value}"),
         ("nested: true", "nested needs an argument"),
     ],
 )

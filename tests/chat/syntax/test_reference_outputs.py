@@ -1,17 +1,31 @@
 """Published templates, each with the text that it writes for known answers."""
 
-from functools import cache
+import json
+import random
+import re
+from functools import cache, partial
 
 import pytest
 
+from gateway.chat.syntax import detect_syntax
+from gateway.chat.syntax.markers import MARKER
 from scripts.models_table import MODELS_PAGE, Model, index, models_table, with_table
-from tests.chat.syntax.answers import QUESTION, exactly, plan_for, read, read_at_every_cut, tool
+from tests.chat.syntax.answers import (
+    QUESTION,
+    end_tokens,
+    exactly,
+    plan_for,
+    read,
+    read_at_every_cut,
+    tool,
+)
 from tests.support.corpus import corpus_folder
 
 CORPUS = corpus_folder()
 INDEX = index(CORPUS)
 # These have a format, although they do not print `tool_calls`.
 UNWRITTEN = {"glm-4": "glm4", "granite-3.3": "granite_array"}
+WORD = re.compile("[A-Za-z]{3,}")
 
 TIDES = tool("get_tide", port={"type": "string", "description": "A harbour"})
 TIDES["function"]["description"] = "Looks up tides"
@@ -86,3 +100,41 @@ def test_the_table_of_models_is_current():
     page = MODELS_PAGE.read_text("utf-8")
     table = models_table([model(name) for name in INDEX])
     assert page == with_table(page, "models", table), "run scripts/models_table.py"
+
+
+def renaming(name):
+    """A function that gives every word in the markers of this template's format a new spelling."""
+    syntax = model(name).with_tools
+    rng = random.Random(name)
+    taken = json.dumps([row["tools"] for row in model(name).rows("outputs.jsonl")])
+    words = sorted({word for marker in syntax.markers for word in WORD.findall(marker)})
+    new = {word: "".join(rng.choices("bcdfgklmpqrvwz", k=6)) for word in words if word not in taken}
+
+    def rename_words(marker):
+        return WORD.sub(lambda word: new.get(word[0], word[0]), marker[0])
+
+    return lambda text: MARKER.sub(rename_words, text)
+
+
+@pytest.mark.parametrize("name", INDEX)
+def test_every_output_is_read_with_its_markers_renamed(name):
+    template, rename = model(name).template, renaming(name)
+    syntax = detect_syntax(
+        lambda fields: rename(template.render(fields).text),
+        rename(template.source),
+        "auto" if model(name).syntax.tool_format else "prompt",
+        [rename(token) for token in end_tokens(template)],
+    )
+    for row in model(name).rows("outputs.jsonl"):
+        expected = json.loads(json.dumps(row["expected"]), object_hook=partial(renamed, rename))
+        calls = [(call["name"], call["arguments"]) for call in expected["tool_calls"]]
+        plan = plan_for(syntax, row["tools"] if calls or syntax.tool_format else None)
+        answer = read(plan, rename(row["raw"]), prompt=rename(row["prompt_tail"]))
+
+        assert exactly(answer.values) == exactly(calls), row["case"]
+        assert answer.content.strip() == (expected["content"] or "").strip(), row["case"]
+        assert answer.reasoning.strip() == (expected["reasoning"] or "").strip(), row["case"]
+
+
+def renamed(rename, members):
+    return {key: rename(each) if isinstance(each, str) else each for key, each in members.items()}

@@ -1,8 +1,15 @@
 """What real models write, and no template does."""
 
+import json
+import re
+
 import pytest
 
+from gateway.chat.syntax.markers import MARKER
+from gateway.chat.syntax.prompting import write_calls
+from gateway.config.known_formats import FORMATS
 from tests.chat.syntax.answers import Answer, exactly, read_at_every_cut
+from tests.chat.syntax.answers import read as read_pieces
 from tests.chat.syntax.invariants import plan_of
 
 F = ("f", {"s": "x"})
@@ -45,6 +52,19 @@ def read(name, text, **options):
         ("qwen_xml", f"<tool_call>\n<function=f>\n{PARAMETER}", [F]),
         ("qwen_xml", "<function=f><parameter=s>x</function>", [F]),
         ("qwen_xml", CALL, [F]),
+        ("qwen_xml", "<tool_call><function=g/></tool_call>", [G]),
+        ("qwen_xml", '<function="f"><parameter= s >x</parameter></function>', [F]),
+        ("minimax_m2", '<invoke name="g" /><invoke name=g></invoke>', [G, G]),
+        ("minimax_m2", "<invoke name='f'><parameter name='s'>x</parameter></invoke>", [F]),
+        ("minimax_m2", r"<invoke name=\"f\"><parameter name=\"s\">x</parameter></invoke>", [F]),
+        ("minimax_m2", '<invoke name="f"><parameter name="s"/></invoke>', [("f", {"s": ""})]),
+        (
+            "minimax_m2",
+            '<invoke name="h"><parameter name="a &amp; &quot;b&quot;">&lt;</parameter></invoke>',
+            [("h", {'a & "b"': "&lt;"})],
+        ),
+        ("gemma4", '<|tool_call>call:f{s:x<|"|>,n:1}<tool_call|>', [("f", {"s": "x", "n": 1})]),
+        ("pythonic", '[f(s="1", n="1")]', [("f", {"s": "1", "n": 1})]),
         (
             "qwen_xml",
             "<function=f>\n<parameter=s>\nx\n<parameter=n>\n1\n</parameter></function>",
@@ -146,3 +166,46 @@ def test_what_strays_into_a_calls_object_is_kept(text, content):
 def test_a_call_without_markers_counts_where_it_ends_the_answer():
     answer = read("llama3_json", f"Let me look. {OBJECT}\n")
     assert (answer.content, answer.values) == ("Let me look.", [F])
+
+
+def written(name, arguments):
+    calls = [("f", arguments)] if name == "harmony" else [("f", arguments), G]
+    return calls, write_calls(FORMATS[name], calls)
+
+
+def outcome(name, text):
+    answer = read_pieces(plan_of(name), text)
+    assert answer == read_pieces(plan_of(name), [text])
+    return answer.whole_calls, answer.content, answer.finish
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_key_may_have_spaces_and_signs(name):
+    calls, text = written(name, {"search text": "x", "max-n €": 1, "s": "x"})
+    assert outcome(name, text) == (calls, "", "tool_calls")
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_whitespace_may_stand_around_any_marker(name):
+    calls, text = written(name, {"n": 1, "a": [1]} if name != "minimax_m3" else {"n": 1})
+    assert outcome(name, MARKER.sub(r" \n\g<0> ", text)) == (calls, "", "tool_calls")
+
+
+# In `kimi_k3`, several tokens make up one marker.
+@pytest.mark.parametrize("name", [name for name in FORMATS if name not in ("kimi_k3", "harmony")])
+def test_one_marker_may_be_missing(name):
+    calls, text = written(name, {"n": 1, "s": "x"})
+    for marker in MARKER.finditer(text):
+        holds_a_name = re.search(r"\b[fgns]\b", marker[0]) and "</" not in marker[0]
+        if not holds_a_name and marker[0] not in ('<|"|>', "<|assistant|>"):
+            damaged = text[: marker.start()] + text[marker.end() :].removeprefix("\n")
+            assert outcome(name, damaged) == (calls, "", "tool_calls"), damaged
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [(r"a\ud83e b", "a\ufffd b"), (r"\udd8a\ud83e\udd8a", "\ufffd🦊"), (r"\\ud83e", r"\ud83e")],
+)
+def test_half_a_character_is_replaced(text, value):
+    answer = read("hermes", CALL.replace('"x"', f'"{text}"'))
+    assert json.loads(answer.calls[0][1]) == {"s": value}
