@@ -13,8 +13,9 @@ from pathlib import Path
 from benchmarks import soak
 from benchmarks.soak.chaos import Chaos
 from benchmarks.soak.judging import FAULTS, Verdict, judge
-from benchmarks.soak.orders import Order, make_orders
-from benchmarks.soak.site import Site
+from benchmarks.soak.orders import RELAYED, Order, make_orders
+from benchmarks.soak.outsized import OutsizedClient
+from benchmarks.soak.site import Site, authorization
 from tests.support.fleet import status
 from tests.support.pending import Pending, connect
 from tests.support.stories import Story
@@ -25,6 +26,7 @@ _SABOTAGES = {
     "outage": "every replica of a pool may be out at once",
     "leak": "a client never leaves",
 }
+_MARKS = ("retries", "resumes", "fallback", "queued_ms")
 _FAULTS_SHOWN = 10
 _WARM_UP = 0.25  # The share of the requests after which memory should grow no more.
 _MAX_GROWTH = 1.1
@@ -37,11 +39,13 @@ class Run:
         self.chaos = Chaos(site, options.seed, ruthless=options.sabotage == "outage")
         self.orders = deque(enumerate(make_orders(options.seed, options.requests)))
         self.results = []  # For each request: its verdict, id and order, and what came back.
+        self.outsized = OutsizedClient(site, options.seed)
         self.warm_megabytes = None
 
     def play(self):
-        with ThreadPoolExecutor(self.options.clients + 20) as threads:
+        with ThreadPoolExecutor(self.options.clients + 30) as threads:
             tormentors = self.chaos.run(threads)
+            tormentors.append(threads.submit(self.outsized.run, self.chaos.done))
             try:
                 for client in [threads.submit(self._ask_on) for _ in range(self.options.clients)]:
                     client.result()
@@ -56,7 +60,7 @@ class Run:
         for number, order in iter(self._next_order, None):
             if number == int(_WARM_UP * self.options.requests):
                 self.warm_megabytes = self.site.megabytes()
-            if number and number % 2000 == 0:
+            if number and number % 10_000 == 0:
                 print(f"{number} requests, {self.site.megabytes():.0f} MB", file=sys.stderr)
             self._ask(connections[order.instance], order)
         for connection in connections:
@@ -70,7 +74,7 @@ class Run:
 
     def _ask(self, connection, order):
         began = time.monotonic()
-        pending = Pending(connection, *order.request())
+        pending = _send(connection, order)
         verdict, evidence = Verdict.LEFT, None
         try:
             if order.leaves_after is None:
@@ -96,19 +100,33 @@ class Run:
         return verdict, f"{response.status_code} {response.text[-700:]}"
 
 
+def _send(connection, order):
+    return Pending(connection, *order.request(), headers=authorization(order.key))
+
+
 def report(run, seconds):
     verdicts = Counter(verdict for verdict, *_ in run.results)
     print(f"Seed {run.options.seed}: {len(run.results)} requests in {seconds:.0f} s")
     for verdict in Verdict:
         print(f"{verdicts[verdict]:8} {verdict.value}")
-    for (is_redis, kind), count in sorted(run.chaos.summary().items()):
-        print(f"{count:8} times: {kind} {'Redis' if is_redis else 'a replica'}")
-    lines = [line for gateway in run.site.gateways for line in gateway.logs(message="request")]
-    for name in ("retries", "resumes", "fallback", "queued_ms"):
-        print(f"{sum(name in line for line in lines):8} requests logged with {name}")
-    print("Cache:", dict(Counter(line["cache"] for line in lines)))
-    logs = {line["request_id"]: line for line in lines}
+    for harm, count in sorted(run.chaos.summary().items()):
+        print(f"{count:8} times: {harm}")
+    outsized = Counter(evidence.split()[0] for *_, evidence in run.outsized.results)
+    print("Outsized requests, by status:", dict(outsized))
     faults = [result for result in run.results if result[0] in FAULTS]
+    faults += [(v, None, kind, seen) for v, kind, seen in run.outsized.results if v in FAULTS]
+    logs, marks, cache = dict.fromkeys(fault[1] for fault in faults), Counter(), Counter()
+    for gateway in run.site.gateways:
+        for line in gateway.each_log(message="request"):
+            marks.update(name for name in _MARKS if name in line)
+            if "resumes" in line and line["model"] in RELAYED:
+                marks["resumes, on a relayed model"] += 1
+            cache[line.get("cache")] += 1
+            if line["request_id"] in logs:
+                logs[line["request_id"]] = line
+    for name, count in sorted(marks.items()):
+        print(f"{count:8} requests logged with {name}")
+    print("Cache:", dict(cache))
     for verdict, request_id, order, evidence in faults[:_FAULTS_SHOWN]:
         print(f"\n{verdict.value}: {order}\n{logs.get(request_id)}\n{evidence}")
     return not faults
@@ -120,10 +138,11 @@ def check_rest(run, descriptors):
     megabytes = site.megabytes()
     counted = sum(status(gateway)["totals"]["requests"] for gateway in site.gateways)
     print(f"Descriptors: {descriptors} before, {site.descriptors()} after")
+    print(f"CPU: {site.cpu_seconds():.0f} s in gateways, {time.process_time():.0f} s in clients")
     print(f"Memory: {run.warm_megabytes:.0f} MB once warm, {megabytes:.0f} MB after")
     if megabytes > _MAX_GROWTH * run.warm_megabytes:
         problems.append("memory kept growing")
-    if counted != len(run.results):
+    if counted != len(run.results) + len(run.outsized.results):
         problems.append(f"the metrics count {counted} requests")
     for problem in problems:
         print("NOT AT REST:", problem)
@@ -136,7 +155,7 @@ def main():
     )
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--requests", type=int, default=20_000)
-    parser.add_argument("--clients", type=int, default=64)
+    parser.add_argument("--clients", type=int, default=384)
     explained = "; ".join(f"{name}: {meaning}" for name, meaning in _SABOTAGES.items())
     parser.add_argument("--sabotage", choices=_SABOTAGES, help=f"must make it fail ({explained})")
     options = parser.parse_args()
@@ -148,7 +167,7 @@ def main():
         seconds = time.monotonic() - began
         if options.sabotage == "leak":
             endless = Order("vllm", "chat", Story(pause=10**9), stream=True)
-            site.callback(Pending(connect(site.gateways[0]), *endless.request()).leave)
+            site.callback(_send(connect(site.gateways[0]), endless).leave)
         passed = [check_rest(run, descriptors), report(run, seconds)]
     if not all(passed):
         sys.exit(f"The soak failed. The gateways' logs are in {folder}.")

@@ -11,8 +11,16 @@ from math import inf
 _RECOVERY = 5
 _PAUSE = (2, 14)
 _DEATH = (0, 3)
-# Both shorter and longer than it takes to find a replica frozen.
-_FREEZE = (0.1, 16)
+# Both shorter and longer than it takes to find a replica frozen, or hung.
+_DURATIONS = {"kill": _DEATH, "freeze": (0.1, 16), "hang": (0.1, 22)}
+_WAYS = {
+    "kill": ("kill", "start"),
+    "restart": ("kill", "start"),
+    "freeze": ("freeze", "thaw"),
+    "hang": ("hang", "unhang"),
+}
+_RESTARTED = ("vllm", "llama")
+_PAUSE_BETWEEN_RESTARTS = (10, 50)
 
 
 @dataclass
@@ -22,33 +30,40 @@ class Fault:
     began: float
     ended: float = inf
 
+    def __str__(self):
+        whom = "a pool" if self.kind == "restart" else "a replica"
+        return f"{self.kind} {'Redis' if self.target == 'redis' else whom}"
+
 
 class Chaos:
-    """Two replicas of three may be out at once, so a request always has somewhere to go.
+    """One replica of a pool is spared, so that a request always has somewhere to go.
 
+    The exception is a restart of the whole pool, which is shorter than a request waits for one.
     If `ruthless`, nothing is spared.
     """
 
     def __init__(self, site, seed, ruthless=False):
         self.faults = []
         self._site, self._seed = site, seed
-        self._done = threading.Event()
+        self.done = threading.Event()
         self._lock = threading.Lock()
         self._ruthless = ruthless
         self._hurt = set()
+        self._restarting = set()
 
     def touched(self, model, began, ended):
-        """Whether a replica of the model was dead or frozen at some moment of that time."""
+        """Whether a replica of the model was harmed at some moment of that time."""
         return any(f.target == model and f.began <= ended and began <= f.ended for f in self.faults)
 
     def summary(self):
-        return Counter((f.target == "redis", f.kind) for f in self.faults)
+        return Counter(map(str, self.faults))
 
     def run(self, threads):
         """Returns the futures of its threads."""
         pools = self._site.pools | {"redis": [self._site.redis]}
         return [
             threads.submit(self._clear_the_cache),
+            *(threads.submit(self._restart, name, pools[name]) for name in _RESTARTED),
             *(
                 threads.submit(self._torment, name, pool, number)
                 for name, pool in pools.items()
@@ -57,28 +72,44 @@ class Chaos:
         ]
 
     def stop(self):
-        self._done.set()
+        self.done.set()
 
     def _torment(self, name, pool, number):
         chance, server = random.Random(f"{self._seed} {name} {number}"), pool[number]
-        while not self._done.wait(chance.uniform(*_PAUSE)):
-            kind = chance.choice(["kill", "kill", "freeze"])
-            duration = chance.uniform(*(_DEATH if kind == "kill" else _FREEZE))
-            if not self._may_hurt(server, pool):
-                continue
-            self.faults.append(fault := Fault(name, kind, time.monotonic()))
-            harm, cure = (
-                (server.kill, server.start) if kind == "kill" else (server.freeze, server.thaw)
+        while not self.done.wait(chance.uniform(*_PAUSE)):
+            kind = chance.choice(
+                ["kill", "kill", "freeze", "freeze" if name == "redis" else "hang"]
             )
-            harm()
-            self._done.wait(duration)
-            cure()
-            fault.ended = time.monotonic()
-            self._done.wait(_RECOVERY)
-            self._hurt.remove(server)
+            duration = chance.uniform(*_DURATIONS[kind])
+            if self._may_hurt(name, server, pool):
+                self._harm(Fault(name, kind, time.monotonic()), [server], duration)
+                self._hurt.remove(server)
 
-    def _may_hurt(self, server, pool):
+    def _restart(self, name, pool):
+        chance = random.Random(f"{self._seed} {name} restart")
+        while not self.done.wait(chance.uniform(*_PAUSE_BETWEEN_RESTARTS)):
+            with self._lock:
+                self._restarting.add(name)
+            while self._hurt.intersection(pool):
+                time.sleep(0.1)
+            self._harm(Fault(name, "restart", time.monotonic()), pool, chance.uniform(*_DEATH))
+            self._restarting.remove(name)
+
+    def _harm(self, fault, servers, duration):
+        harm, cure = _WAYS[fault.kind]
+        self.faults.append(fault)
+        for server in servers:
+            getattr(server, harm)()
+        self.done.wait(duration)
+        for server in servers:
+            getattr(server, cure)()
+        fault.ended = time.monotonic()
+        self.done.wait(_RECOVERY)
+
+    def _may_hurt(self, name, server, pool):
         with self._lock:
+            if name in self._restarting:
+                return False
             others = set(pool) - {server}
             if others and others <= self._hurt and not self._ruthless:
                 return False
@@ -87,6 +118,6 @@ class Chaos:
 
     def _clear_the_cache(self):
         chance = random.Random(f"{self._seed} clear")
-        while not self._done.wait(chance.uniform(*_PAUSE)):
+        while not self.done.wait(chance.uniform(*_PAUSE)):
             response = chance.choice(self._site.gateways).http.delete("/admin/cache")
             assert response.status_code in (200, 503), response.text

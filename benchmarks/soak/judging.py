@@ -75,8 +75,7 @@ def _squeezed(arguments):
 
 
 def _can_resume(teller, order):
-    is_relayed_chat = teller == "vllm" and order.front in ("chat", "responses", "messages")
-    return order.seed is None and not is_relayed_chat and MODELS[teller][1] > 1
+    return order.seed is None and MODELS[teller][1] > 1
 
 
 def _usage_is_right(teller, order, usage):

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from tests.support.answers import question, user
 from tests.support.stories import TOOL, TOOLS, Story
 
+RELAYED = ("vllm", "llama")  # Their chats go to the replicas' chat routes.
+_MODELS = ("triton", "triton", "vllm", "vllm", "llama", "llama", "lone")
 _FRONTS = ("chat", "chat", "completions", "triton", "responses", "messages")
 _RECENT = 12  # A repeat is of one of the last few requests, so that many meet in flight.
 
@@ -22,6 +24,7 @@ class Order:
     n: int = 1
     seed: int | None = None
     stop: str | None = None
+    key: str = "team"
     instance: int = 0
     leaves_after: float | None = None  # Seconds.
 
@@ -62,7 +65,8 @@ def make_orders(seed, count):
         else:
             order = _fresh(chance, seed * 10**7 + number)
         leaves_after = chance.uniform(0, 0.6) ** 2 if chance.random() < 0.1 else None
-        stream, instance = chance.random() < 0.65, chance.randrange(2)
+        # The second gateway has half the workers, and a dearer transport.
+        stream, instance = chance.random() < 0.65, int(chance.random() < 0.2)
         orders.append(replace(order, stream=stream, instance=instance, leaves_after=leaves_after))
     return orders
 
@@ -75,14 +79,12 @@ def _repeat(chance, order):
 
 
 def _fresh(chance, number):
-    model, front = (
-        chance.choice(("triton", "triton", "vllm", "vllm", "lone")),
-        chance.choice(_FRONTS),
-    )
-    story = Story(number, length=chance.randint(8, 48), pause=chance.choice((0, 10, 40, 80)))
+    model, front = chance.choice(_MODELS), chance.choice(_FRONTS)
+    story = Story(number, length=chance.randint(8, 32), pause=chance.choice((0, 10, 40, 80)))
     order = Order(model, front, story, temperature=chance.choice((0, 0, 0.8)))
+    order = replace(order, key=chance.choice(("chat", "team", "batch")))
     twists = [{}, {}, {}, {"limit": chance.randint(1, story.length - 1)}]
-    if front in _TOOLS and model != "vllm":
+    if front in _TOOLS and model not in RELAYED:
         twists += [{"story": replace(story, call=1)}]
     if front in ("chat", "completions"):
         stop = story.words(model)[story.length // 2 :][:4]

@@ -1,6 +1,7 @@
 """The servers of a soak, and how to tell that they are at rest."""
 
 import contextlib
+import resource
 import time
 
 import psutil
@@ -8,18 +9,29 @@ import psutil
 from tests.support.fleet import HERMES, is_at_rest, status
 from tests.support.process import Gateway, wait_for
 from tests.support.redis import RedisServer
-from tests.support.replicas import TritonVllm, Vllm
+from tests.support.replicas import LlamaCpp, TritonVllm, Vllm
 from tests.support.replicas.process import ReplicaProcess
 from tests.support.tokenizer import write_tokenizer
 
 # For each model: the kind and number of its replicas, and its settings. The rest are defaults.
 MODELS = {
-    "triton": (TritonVllm, 3, {"balance": "least_busy", "max_concurrency": 4}),
-    "vllm": (Vllm, 3, {"balance": "prefix"}),
+    "triton": (TritonVllm, 3, {"balance": "least_busy", "max_concurrency": 16}),
+    "vllm": (Vllm, 3, {"balance": "adaptive"}),
+    "llama": (LlamaCpp, 2, {"balance": "prefix"}),
     "lone": (Vllm, 1, {"api": "completions", "fallback": ["triton"]}),
 }
+# For each key, its priority. A key's secret is its name, repeated.
+KEYS = {"chat": "high", "team": "normal", "batch": "low", "outsized": "normal"}
+_WITH_COUNTERS = "vllm"  # The others can show progress only by their answers.
+_CONTEXT = 8192
+_MEMORY_CAP = 2 * 2**30  # For each process.
 _INSTANCES = (("native", 2), ("httpx", 1))  # Transport and workers.
 _TIME_TO_REST = 30
+_CRASHES = ("Traceback", "A worker ended", "MemoryError")
+
+
+def authorization(key):
+    return {"authorization": f"Bearer {key * 8}"}
 
 
 class Site(contextlib.ExitStack):
@@ -30,17 +42,30 @@ class Site(contextlib.ExitStack):
         tokenizer = write_tokenizer(folder / "tokenizer", template=HERMES)
         for name, (kind, count, settings) in MODELS.items():
             tellers = ["impostor" if impostor and number == 2 else name for number in range(count)]
-            self.pools[name] = [self.enter_context(ReplicaProcess(kind, t)) for t in tellers]
+            options = {"counters": True} if name == _WITH_COUNTERS else {}
+            self.pools[name] = [
+                self.enter_context(ReplicaProcess(kind, teller, **options)) for teller in tellers
+            ]
             backends = [replica.url for replica in self.pools[name]]
             models[name] = {"backends": backends, "tokenizer": tokenizer, **settings}
-        config = {"redis": {"url": self.redis.url}, "models": models}
+            models[name]["context_length"] = _CONTEXT
+        keys = [{"name": name, "key": name * 8, "priority": KEYS[name]} for name in KEYS]
+        keys.append({"name": "admin", "key": "admin" * 8, "admin": True})
+        config = {"redis": {"url": self.redis.url}, "keys": keys, "models": models}
         self.gateways = []
         for transport, workers in _INSTANCES:
             own = config | {"transport": transport, "server": {"workers": workers}}
-            gateway = self.enter_context(Gateway(folder / transport, own))
+            gateway = self.enter_context(Gateway(folder / transport, own, env={}))
+            gateway.http.headers.update(authorization("admin"))
             wait_for(lambda g=gateway, count=workers: status(g)["workers"] == count)
             self.gateways.append(gateway)
         self._processes = [p for gateway in self.gateways for p in _family(gateway)]
+        for process in self._processes:
+            process.rlimit(resource.RLIMIT_DATA, (_MEMORY_CAP, _MEMORY_CAP))
+
+    def cpu_seconds(self):
+        """Of the gateways."""
+        return sum(sum(process.cpu_times()[:2]) for process in self._processes)
 
     def megabytes(self):
         return sum(process.memory_info().rss for process in self._processes) / 2**20
@@ -66,7 +91,8 @@ class Site(contextlib.ExitStack):
                 yield f"{gateway.url} still counts requests, generations or leases"
             if not status(gateway)["redis"]["up"]:
                 yield f"{gateway.url} has not gone back to Redis"
-            if "Traceback" in gateway.output or "A worker ended" in gateway.output:
+            output = gateway.output
+            if any(word in output for word in _CRASHES):
                 yield f"{gateway.url} logged a crash"
         for replica in (replica for pool in self.pools.values() for replica in pool):
             if replica.in_flight:

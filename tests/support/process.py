@@ -137,9 +137,15 @@ class Gateway:
 
     def logs(self, **fields):
         """The JSON lines on stdout so far that have these fields."""
-        whole_lines = self._stdout.read_bytes().split(b"\n")[:-1]
-        lines = [json.loads(line) for line in whole_lines if line.startswith(b"{")]
-        return [line for line in lines if fields.items() <= line.items()]
+        return list(self.each_log(**fields))
+
+    def each_log(self, **fields):
+        with self._stdout.open("rb") as output:
+            for text in output:
+                if not text.endswith(b"\n"):
+                    return  # It is still being written.
+                if text.startswith(b"{") and fields.items() <= (line := json.loads(text)).items():
+                    yield line
 
     def wait_for_log(self, **fields):
         return wait_for(lambda: self.logs(**fields))[-1]
