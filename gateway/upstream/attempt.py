@@ -6,7 +6,7 @@ from typing import Protocol
 
 from gateway.core.errors import ReplicaError, ReplicaTimeout
 from gateway.core.events import Backpressure
-from gateway.core.http import Exchange, HttpRequest, HttpResponse, Receiver, fetch
+from gateway.core.http import OWN_STALL, Exchange, HttpRequest, HttpResponse, Receiver, fetch
 from gateway.core.stats import AttemptStats
 from gateway.routing.pool import Lease
 from gateway.upstream.context import RequestContext
@@ -45,6 +45,7 @@ class Attempt:
         "_model",
         "_reader",
         "_room",
+        "_stood_still",
         "_stream",
         "_timer",
         "lease",
@@ -76,6 +77,7 @@ class Attempt:
         self._reader, self._stream, self._interval = reader, stream, interval
         self._cancel = cancel
         self._room = model.limits.max_answer
+        self._stood_still = False
         self._backpressure: Backpressure = None
         self._heard = self._loop.time()
         self._ends = self._heard + timeouts.total
@@ -159,6 +161,11 @@ class Attempt:
         producing = self._reader.producing
         setting = "idle" if producing else "first_token" if self._stream else "total"
         patience = getattr(timeouts, setting)
+        overdue = now - min(self._ends, self._heard + patience)
+        self._stood_still = overdue > OWN_STALL and not self._stood_still
+        if self._stood_still:
+            # This process could not listen. The answer may be in the socket, or the request unsent.
+            self._heard, self._ends = now, max(self._ends, now + min(overdue, patience))
         if now >= self._ends - 0.001:
             late = Overdue if producing else ReplicaTimeout
             message = f"The replica did not finish within {timeouts.total:g} s (timeouts.total)."
