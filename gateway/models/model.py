@@ -170,10 +170,11 @@ class Model:
         return {adapter for known in self.capabilities() for adapter in known.adapters}
 
     def served_name(self) -> str:
-        """Its name on the replicas, where the config leaves that to them."""
+        """What the config does not say of the model on the replicas, for cache keys."""
+        changes = self._state.pool.agreement.changes
         if self.config.model:
-            return ""
-        return " ".join(sorted({known.model for known in self.capabilities()}))
+            return changes
+        return " ".join(sorted({known.model for known in self.capabilities()})) + changes
 
     def status(self) -> Json:
         syntax = self.prompter.syntax if self.prompter else None

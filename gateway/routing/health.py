@@ -39,6 +39,7 @@ class State(enum.IntEnum):
     EJECTED = enum.auto()  # Probes pass, but requests failed.
     STALLED = enum.auto()  # Probes pass, but its engine hangs.
     UNRESPONSIVE = enum.auto()  # A probe timed out.
+    DRAINING = enum.auto()  # It finishes its requests, and asks for no more.
     LOADING = enum.auto()
     DOWN = enum.auto()
     FROZEN = enum.auto()
@@ -195,6 +196,11 @@ class Health:
         self._silent_probes = 0
         self._note_error(error)
         self._update()
+
+    def lost_model(self, error: str) -> None:
+        """Record that it holds another model. Unlike one that is down, it is no last resort."""
+        self.capabilities = None
+        self.probe_failed(State.DOWN, error)
 
     def probe_timed_out(self, began: float, now: float, error: str) -> None:
         """Record a probe timeout during which no request received data."""

@@ -6,8 +6,15 @@ import random
 from collections.abc import Callable
 from weakref import WeakSet
 
-from gateway.core.capabilities import Prober
-from gateway.core.errors import GatewayError, ReplicaBusy, ReplicaTimeout, ReplicaUnreachable
+from gateway.core.capabilities import Capabilities, Prober
+from gateway.core.errors import (
+    GatewayError,
+    ReplicaBusy,
+    ReplicaNotReady,
+    ReplicaTimeout,
+    ReplicaUnreachable,
+    WrongModel,
+)
 from gateway.core.redaction import redact
 from gateway.routing.health import Health, State
 from gateway.routing.replica import Replica
@@ -94,11 +101,15 @@ class Monitor:
         interval: float,
         clock: Callable[[], float],
         on_probed: Callable[[Replica], None],
+        admit: Callable[[Replica, Capabilities], bool],
         examiner: Examiner | None = None,
     ) -> None:
+        """`admit` judges the model that a probe has found, as `Agreement.admit` does."""
         self.replica = replica
         self.watchdog: Watchdog | None = None
         self._prober = prober
+        self._admit = admit
+        self._admitted = False
         self._examiner = examiner
         self._interval = interval
         self._clock = clock
@@ -151,6 +162,8 @@ class Monitor:
         self._reads = stats.reads
         try:
             found = await (self._prober.check(known) if known else self._prober.identify())
+            if found is not health.capabilities or not self._admitted:
+                self._admitted = self._admit(self.replica, found)
         except GatewayError as error:
             redact(error, self.replica.endpoint)
             self._report(error, began)
@@ -182,10 +195,22 @@ class Monitor:
         at_work = stats.reads != self._reads or (
             stats.leases and health.silence.length(now) < health.silence.excusable(now)
         )
-        if unanswered and not at_work:
+        if isinstance(error, WrongModel):
+            health.lost_model(error.message)
+        elif isinstance(error, ReplicaNotReady):
+            state = State.DRAINING if self._is_leaving() else State.LOADING
+            health.probe_failed(state, error.message)
+        elif unanswered and not at_work:
             health.probe_timed_out(began, now, error.message)
         elif unanswered or (isinstance(error, ReplicaBusy) and stats.outputs != self._outputs):
             health.probe_excused()
         else:
             absence = State.LOADING if isinstance(error, ReplicaBusy) else State.DOWN
             health.probe_failed(absence, error.message)
+
+    def _is_leaving(self) -> bool:
+        """Whether a replica that is not ready is shutting down, and not starting."""
+        health, known = self.replica.health, self.replica.health.known
+        if known is None:
+            return health.state is State.DRAINING
+        return known.traits.drains or bool(self.replica.stats.leases)

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from gateway.config.models import ModelConfig, ReplicaConfig
-from gateway.core.capabilities import Prober
+from gateway.core.capabilities import Capabilities, Prober
 from gateway.core.errors import Outcome, Unavailable
 from gateway.core.http import Endpoint
 from gateway.core.parameters import Json
@@ -213,7 +213,12 @@ class Pool:
 
     def _make_monitor(self, replica: Replica) -> Monitor:
         prober = self._make_prober(replica.endpoint, replica.config)
-        return Monitor(replica, prober, self._config.health.interval, self._clock, self._on_probed)
+        return Monitor(
+            replica, prober, self._config.health.interval, self._clock, self._on_probed, self._admit
+        )
+
+    def _admit(self, replica: Replica, found: Capabilities) -> bool:
+        return self._state.agreement.admit(replica, found, self.replicas, self._config.model)
 
     def _on_probed(self, replica: Replica) -> None:
         self._queue.serve()

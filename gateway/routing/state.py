@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
+from gateway.routing.agreement import Agreement
 from gateway.routing.budget import RetryBudget
 from gateway.routing.discovery import Host
 from gateway.routing.queue import Queue
@@ -22,6 +23,7 @@ class PoolState:
         self.name = name
         self.clock = clock
         self.queue = Queue(name, clock)
+        self.agreement = Agreement(name)
         self.budget = RetryBudget()
         self.latency = LatencyAverage()
         self.pools: list[Pool] = []  # Those that run: two during a reload, the older one first.
