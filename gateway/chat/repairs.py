@@ -218,6 +218,8 @@ def _move_text_into_reasoning(messages: list[Json]) -> None:
 
 
 def _merged(host: Json, group: list[Json]) -> Json:
+    if group == [host]:
+        return host
     return host | {"content": joined([message.get("content") or "" for message in group])}
 
 
