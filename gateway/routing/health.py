@@ -112,6 +112,7 @@ class Health:
         self.probed_at = -math.inf
         self.stalled_at = -math.inf
         self.has_counters = False  # Whether its metrics show the engine's progress.
+        self.streams_usage = False  # Whether one of its streams has been seen to report usage.
         # Each is called when a request is sent. There are two during a reload.
         self.watchers: list[Callable[[], None]] = []
         self._label = label
@@ -139,6 +140,10 @@ class Health:
     @property
     def failing(self) -> bool:
         return not self.passes_probes or self._failures >= _FAILURES_TO_EJECT
+
+    @property
+    def is_near_ejection(self) -> bool:
+        return self._failures >= _FAILURES_TO_EJECT - 1
 
     @property
     def known(self) -> Capabilities | None:
@@ -300,6 +305,20 @@ class Health:
                 self._count_failure(now, trial)
         if self._hang is State.STALLED:
             self._plan_trial(now)
+        self._update()
+
+    # What failover reports.
+
+    def was_unavailable(self, error: str, now: float) -> None:
+        """Record a 503. From a replica with nothing to do, it is no sign of a full queue."""
+        self._note_error(error)
+        if not self._stats.leases:
+            self._count_failure(now, trial=now >= self._trial_at)
+            self._update()
+
+    def pardon(self) -> None:
+        """Forget its failures in a row: it serves other requests, so a request was to blame."""
+        self._failures, self._ejected, self._pause = 0, False, _FIRST_PAUSE
         self._update()
 
     def _count_failure(self, now: float, trial: bool) -> None:

@@ -7,6 +7,8 @@ if TYPE_CHECKING:
     from gateway.routing.lease import Lease
 
 _SILENCE_MEMORY = 300.0
+# A pool is quick once this many answers in a row have each taken less than this many seconds.
+_QUICK_ANSWERS, _QUICK = 32, 1.0
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
@@ -26,12 +28,20 @@ class LatencyAverage:
 
     answers: int = 0
     usual_wait: float = 0.0
+    _quick_answers: int = 0
     _silence: float = 0.0
     _silence_at: float = 0.0
 
     def record(self, wait: float) -> None:
         self.usual_wait += (wait - self.usual_wait) * (0.2 if self.answers else 1)
         self.answers += 1
+
+    @property
+    def is_quick(self) -> bool:
+        return self._quick_answers >= _QUICK_ANSWERS
+
+    def record_duration(self, seconds: float) -> None:
+        self._quick_answers = self._quick_answers + 1 if seconds < _QUICK else 0
 
     def record_silence(self, seconds: float, now: float) -> None:
         """Record that a replica looked hung for this long, and turned out to be at work."""

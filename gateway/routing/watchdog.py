@@ -88,6 +88,8 @@ class Watchdog:
         self._on_verdict = on_verdict
         self._task: asyncio.Task[None] | None = None
         self._helpers: set[asyncio.Task[None]] = set()
+        self._canary: asyncio.Task[bool] | None = None
+        self._canary_due = 0.0
         # Of the inquiry under way.
         self._canary_works = True
         self._has_witness = False
@@ -95,17 +97,28 @@ class Watchdog:
         if self._has_work:
             self._wake()
 
-    def stop(self) -> list[asyncio.Task[None]]:
+    def stop(self) -> list[asyncio.Task[Any]]:
         """Stop watching. Returns the tasks that are still winding down."""
         self._health.watchers.remove(self._wake)
-        return [task for task in (self._task, *self._helpers) if task and task.cancel()]
+        tasks = (self._task, self._canary, *self._helpers)
+        return [task for task in tasks if task and task.cancel()]
 
     async def generates(self, timeout: float) -> bool:
         """Whether the replica answers a canary in time."""
-        with contextlib.suppress(GatewayError):
+        # Requests that fail together share one canary, and one verdict for a while.
+        if self._canary is None or (self._canary.done() and self._clock() >= self._canary_due):
+            self._canary = asyncio.create_task(self._answers_canary(timeout))
+        canary = self._canary
+        await asyncio.wait([canary])
+        return not canary.cancelled() and canary.result()
+
+    async def _answers_canary(self, timeout: float) -> bool:
+        try:
             await self._send_canary(timeout)
-            return True
-        return False
+        except GatewayError:
+            self._canary_due = self._clock() + _BRIEF_CANARY
+            return False
+        return True
 
     async def read_progress(self) -> float | None:
         """The engine's progress counter, if it has one that can be read now."""
