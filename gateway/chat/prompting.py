@@ -22,7 +22,7 @@ class ChatPrompt:
 
     text: str
     templating: Templating
-    plan: Plan  # Tells how to constrain the answer, and how to read it.
+    plan: Plan  # Tells how to begin the answer, and how to read it.
     may_reason: bool = False
     consumed: tuple[str, ...] = ()  # Fields of other APIs that the prompt has honoured.
     dropped: tuple[str, ...] = ()  # What it could not honour, for `x-gateway-dropped`.
@@ -65,8 +65,6 @@ class Prompter:
         to_render = self.thinking.apply(plan.fields, asked) if asked else plan.fields
         rendered = self._fitter.render(to_render, deadline)
         text = rendered.text
-        forced_call = plan.json_schema is not None
-        text += plan.prompt_suffix(text)
         files = self._files
         templating = Templating(
             bos=self._leading_bos(text),
@@ -74,7 +72,6 @@ class Prompter:
             end_token_ids=() if fields.get("ignore_eos") else files.end_token_ids,
             images=rendered.images,
             kept_markers=plan.markers,
-            guided_by="tool_choice" if forced_call else "response_format",
             opens_turn_at=None if fields.get("continue_final_message") else len(rendered.text),
         )
         may_reason = self.syntax.reasoning_format is not None

@@ -6,6 +6,7 @@ from typing import Protocol
 from gateway.backends.engines import ENGINES, Engine
 from gateway.backends.failures import mentions_missing_template
 from gateway.backends.framing import AnswerReader
+from gateway.chat.guiding import UnmetDemand
 from gateway.core.backend import Backend, BackendRequest, Decoder
 from gateway.core.errors import DamagedStream, InvalidRequest, NoChatTemplate, ReplicaError
 from gateway.core.events import (
@@ -26,6 +27,7 @@ from gateway.core.parameters import is_neutral
 from gateway.core.stats import GenerationStats
 from gateway.generation.fitting import PreparedRequest
 from gateway.generation.preparing import Translation
+from gateway.generation.steps import Steps
 from gateway.generation.usage import UsageSum, count_generated
 from gateway.routing.affinity import affinity_key
 from gateway.routing.pool import Replica
@@ -40,18 +42,41 @@ _UNSOUND_TO_RESUME = (
     *("frequency_penalty", "use_beam_search", "best_of", "suffix", "prompt_embeds", "echo"),
     *("truncate_prompt_tokens", "json_schema", "grammar", "regex", "n_predict"),
 )
+# Another replica would do the same.
+_FINAL = (Overdue, UnmetDemand)
 
 
 class Choice:
     """One of a request's answers. It outlives attempts, so another replica can continue it."""
 
-    __slots__ = ("finished", "index", "pieces", "seen", "spent", "stages", "stopped", "text")
+    __slots__ = (
+        "finished",
+        "index",
+        "pieces",
+        "seen",
+        "spent",
+        "stages",
+        "steps",
+        "stopped",
+        "text",
+    )
 
     def __init__(self, index: int) -> None:
         self.index = index
         self.text = ""  # The raw text from replicas that have failed.
         self.spent = 0  # The tokens in that text.
+        self.steps: Steps | None = None  # Set if the answer has demands to meet.
         self.start([])
+
+    @property
+    def earlier_tokens(self) -> int:
+        """The tokens from replicas that have failed, and from steps that are over."""
+        return self.spent + (self.steps.tokens if self.steps else 0)
+
+    @property
+    def has_next_step(self) -> bool:
+        """If so, `finished` is said only of the current step."""
+        return self.steps is not None and self.steps.has_next
 
     def start(self, stages: list[Stage]) -> None:
         self.stages = stages
@@ -67,7 +92,7 @@ class Choice:
         events = [event]
         for stage in self.stages:
             events = stage.feed(events)
-        if events and type(events[-1]) is Finish:
+        if (events and type(events[-1]) is Finish) or (self.steps and self.steps.has_next):
             self.finished = True
             self.stopped = type(event) is not Finish
         return events
@@ -126,7 +151,10 @@ class ChoiceGroup(UpstreamTask):
         if prepared is None:
             return False
         if self.committed and len(self.choices) == 1:
-            return _can_resume(prepared)
+            steps = self.choices[0].steps
+            if steps and not steps.can_move_to(prepared):
+                return False
+            return _can_resume(self._for_step(prepared))
         return self._n == 1 or len(self.choices) == 1 or "n" in prepared.backend.handles
 
     def affinity(self) -> bytes:
@@ -134,7 +162,7 @@ class ChoiceGroup(UpstreamTask):
 
     def job(self, prepared: PreparedRequest) -> BackendRequest:
         """The prepared request, cut down to these choices and to what is left to generate."""
-        choice, job = self.choices[0], prepared.job
+        choice, job = self.choices[0], self._for_step(prepared).job
         if len(self.choices) > 1 or (self._n == 1 and not self.committed):
             return job
         fields = {name: value for name, value in job.fields.items() if name != "n"}
@@ -154,16 +182,16 @@ class ChoiceGroup(UpstreamTask):
         self._attempt, replica = attempt, attempt.lease.replica
         prepared = self.translation.prepared_for(replica)
         assert prepared
-        job = self.job(prepared)
+        if not self.committed:
+            self._start(prepared)
         try:
-            await self._exchange(prepared, job)
-        except DamagedStream as damage:
-            delivered = "".join(self.choices[0].pieces) if self.committed else ""
-            whole = replace(job, fields=damage.fields, never_stream=True, delivered=delivered)
-            await self._exchange(prepared, whole)
+            await self._run_step(prepared)
+            while self.choices[0].has_next_step:
+                await self._advance(prepared)
+                await self._run_step(prepared)
         except NoChatTemplate:
-            known = replica.capabilities
-            proven = prepared.backend.kind == "chat" and not mentions_missing_template(job.fields)
+            known, fields = replica.capabilities, prepared.job.fields
+            proven = prepared.backend.kind == "chat" and not mentions_missing_template(fields)
             if not (proven and known and self.translation.model.rule_out_chat(known)):
                 raise
             await self.translation.prepare()
@@ -173,12 +201,12 @@ class ChoiceGroup(UpstreamTask):
 
     async def recover(self, error: ReplicaError) -> bool:
         if not self.committed:
-            return not isinstance(error, Overdue)
+            return not isinstance(error, _FINAL)
         return len(self.choices) == 1 and await self.prepare_to_resume(error)
 
     async def prepare_to_resume(self, error: ReplicaError) -> bool:
         """Keep what the failed replica had generated. False if it cannot be continued."""
-        if isinstance(error, Overdue) or not (self._prepared and _can_resume(self._prepared)):
+        if isinstance(error, _FINAL) or not (self._prepared and _can_resume(self._prepared)):
             return False
         if any(choice.pieces for choice in self.choices):
             del self.tried[:-1]
@@ -201,16 +229,56 @@ class ChoiceGroup(UpstreamTask):
     def can_fall_back(self) -> bool:
         return not self._owner.committed and super().can_fall_back()
 
+    def _start(self, prepared: PreparedRequest) -> None:
+        """Begin the answers afresh."""
+        self._held.clear()
+        for choice in self.choices:
+            if choice.steps:
+                self._owner.usage.take_back(choice.steps.tokens)
+            if prepared.demands:
+                choice.steps = Steps(self.translation, prepared, choice.index)
+                choice.start(choice.steps.stages(prepared))
+            else:
+                choice.steps = None
+                choice.start(self.translation.stages(prepared, choice.index))
+
+    def _for_step(self, prepared: PreparedRequest) -> PreparedRequest:
+        """The request for the current step. Most answers are one step, which changes nothing."""
+        if prepared.demands is None:
+            return prepared
+        choice = self.choices[0]
+        return (choice.steps or Steps(self.translation, prepared, choice.index)).request(prepared)
+
+    async def _advance(self, prepared: PreparedRequest) -> None:
+        """Get ready for the next step. It goes to the same replica, which has the prompt cached."""
+        (choice,) = self.choices
+        assert choice.steps
+        if self._reported:
+            tokens = self._reported.completion_tokens
+        else:
+            tokens = await count_generated(self.translation, choice.pieces)
+        await choice.steps.advance(choice.spent + tokens)
+        choice.text, choice.spent = "", 0
+        choice.start(choice.steps.stages(prepared))
+
+    async def _run_step(self, prepared: PreparedRequest) -> None:
+        job, choice = self.job(prepared), self.choices[0]
+        try:
+            await self._exchange(prepared, job)
+        except DamagedStream as damage:
+            goes_on = self.committed or choice.earlier_tokens > 0
+            delivered = "".join(choice.pieces) if goes_on else ""
+            if not goes_on:
+                self._start(prepared)
+            whole = replace(job, fields=damage.fields, never_stream=True, delivered=delivered)
+            await self._exchange(prepared, whole)
+
     async def _exchange(self, prepared: PreparedRequest, job: BackendRequest) -> None:
-        self._prepared, self._reported = prepared, None
+        self._prepared, self._reported = self._for_step(prepared), None
         if prepared.dropped:
             self.stats.note_dropped(prepared.dropped)
-        if not self.committed:
-            self._held.clear()
-            for choice in self.choices:
-                choice.start(self.translation.stages(prepared, choice.index))
-        elif job.fields.get("max_tokens") == 0:
-            # The failed replica had reached the limit, and only its finish was lost.
+        if job.fields.get("max_tokens") == 0 and (self.committed or self.choices[0].steps):
+            # A failed replica or an earlier step had reached the limit.
             return await self._conclude(job)
         decoder = self._send(prepared.backend, job)
         try:
@@ -296,12 +364,15 @@ class ChoiceGroup(UpstreamTask):
                 tokens = await count_generated(self.translation, choice.pieces)
             if not reported:
                 self._owner.usage.add_unreported(tokens)
-                self._owner.usage.complete &= self.translation.model.tokenizer is not None
+                self._owner.usage.complete &= (
+                    self.translation.model.tokenizer is not None or choice.has_next_step
+                )
             if not choice.finished:
                 limit = job.fields.get("max_completion_tokens") or job.fields.get("max_tokens")
                 is_cut = limit is not None and tokens >= limit
                 events += choice.feed(Finish(choice.index, "length" if is_cut else "stop"))
-        if events:
+        if events and (self.committed or not self.choices[0].has_next_step):
+            self._held = []
             self._owner.write(events)
 
     def _count_prompt(self, reported: Usage) -> None:

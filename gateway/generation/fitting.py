@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from gateway.backends.screening import refusal
+from gateway.chat.guiding import Demands
 from gateway.chat.prompting import ChatPrompt
 from gateway.chat.tokenizer import Tokenizer
 from gateway.core.backend import Backend, BackendRequest
@@ -15,7 +16,7 @@ from gateway.core.parameters import Prompt
 from gateway.core.requests import TextRequest
 from gateway.models.model import Model
 
-_BYTES_A_TOKEN = 3  # A cautious guess, for when there is no tokenizer.
+BYTES_A_TOKEN = 3  # A cautious guess, for when there is no tokenizer.
 
 
 @dataclass(slots=True)
@@ -28,6 +29,8 @@ class PreparedRequest:
     chat: ChatPrompt | None = None  # Set where the gateway rendered the prompt.
     echo: str = ""  # A prompt that the gateway puts before the answer.
     prompt_tokens: int | None = None  # If they had to be counted.
+    demands: Demands | None = None  # Set if the answer must be steered or checked.
+    can_guide: bool = False  # Whether the replica takes a JSON schema, if a call may need one.
 
 
 def fit_context(
@@ -117,7 +120,7 @@ def _limit(
     if asked is not None and asked < context:
         return asked
     size = len(prepared.chat.text.encode()) if prepared.chat else request.size
-    guessed_room = max(context - size // _BYTES_A_TOKEN, context // 8, 1)
+    guessed_room = max(context - size // BYTES_A_TOKEN, context // 8, 1)
     return min(model.config.default_max_tokens if asked is None else asked, guessed_room)
 
 

@@ -64,16 +64,17 @@ class Generation:
     def estimate_answer(self) -> int:
         """The tokens generated so far, going by the length of the text."""
         return sum(
-            choice.spent + sum(max(len(piece) // _CHARACTERS_A_TOKEN, 1) for piece in choice.pieces)
+            choice.earlier_tokens
+            + sum(max(len(piece) // _CHARACTERS_A_TOKEN, 1) for piece in choice.pieces)
             for choice in self._choices
         )
 
     def _progress(self) -> int:
         """At least so many tokens have been generated."""
-        return sum(choice.spent + len(choice.pieces) for choice in self._choices)
+        return sum(choice.earlier_tokens + len(choice.pieces) for choice in self._choices)
 
     async def plan(self) -> list[ChoiceGroup]:
-        """One group, unless a replica lacks `n` or prompt lists."""
+        """One group, unless a replica lacks `n` or prompt lists, or choices take steps."""
         choices = self._choices
         if len(choices) == 1 or self._every_replica_takes_it_whole():
             await self._whole.prepare()
@@ -115,6 +116,8 @@ class Generation:
             raise failure or error from None
 
     def _every_replica_takes_it_whole(self) -> bool:
+        if self._whole.may_take_steps():
+            return False
         needed = {"n"} if self._request.n > 1 else set()
         if self._prompts > 1:
             needed.add("prompts")

@@ -1,6 +1,9 @@
 """Turns a request into what one kind of backend takes, or into a refusal."""
 
+from dataclasses import replace
+
 from gateway.backends.screening import drop_or_refuse, refusal
+from gateway.chat.guiding import GUIDE_FIELDS, demands_of
 from gateway.chat.prompting import ChatPrompt
 from gateway.chat.repairs import for_unseen_template
 from gateway.chat.stops import StopMatcher
@@ -22,6 +25,7 @@ _INLINE_RENDER_TIME = 0.005
 _NOT_FOR_A_PROMPT = frozenset({*ChatOnly.__annotations__, "echo", "suffix", "prompt_embeds"})
 _CONSUMED = CONVERSATION | _NOT_FOR_A_PROMPT | {"logprobs", "top_logprobs", "stop"}
 _NOT_FOR_CHAT = frozenset({"suffix", "prompt_embeds", "best_of", "prompt_logprobs", "messages"})
+_ANY_GUIDE = {"response_format": {"type": "json_schema", "json_schema": {"schema": {}}}}
 
 
 class Translation:
@@ -62,8 +66,19 @@ class Translation:
             self._prepare({backend})
         return self._prepared[backend]
 
-    def stages(self, prepared: PreparedRequest, choice: int) -> list[Stage]:
-        """What one choice's events pass through on their way to the client."""
+    def may_take_steps(self) -> bool:
+        """Whether a choice may need several requests, so that it cannot share them with others."""
+        demands = demands_of(self.request, is_relayed=False)
+        if demands is None or demands.concerns_calls:
+            return demands is not None
+        prompter = self.model.prompter
+        may_reason = self.request.kind == "chat" and prompter and prompter.syntax.reasoning_format
+        return bool(may_reason) and any(each.kind == "completion" for each in self.backends())
+
+    def stages(
+        self, prepared: PreparedRequest, choice: int, parser: Stage | None = None
+    ) -> list[Stage]:
+        """What one choice's events pass through. `parser` replaces the one for a plain answer."""
         stages: list[Stage] = []
         fields = self.request.fields
         if prepared.backend.kind == "completion" and not prepared.job.fields.get("echo"):
@@ -76,8 +91,9 @@ class Translation:
         if prepared.chat:
             if fields.get("logprobs"):
                 stages.append(TopLogprobs(fields.get("top_logprobs") or 0))
-            if parser := prepared.chat.plan.parser(prepared.chat.text, choice):
-                stages.append(parser)
+            parser = parser or prepared.chat.plan.parser(prepared.chat.text, choice)
+        if parser:
+            stages.append(parser)
         if prepared.echo:
             stages.append(Echo(choice, prepared.echo))
         return stages
@@ -133,8 +149,29 @@ class Translation:
             self._prompt_as_chat(prepared)
         if "n" in job.fields and "n" not in backend.handles:
             job.fields = _without(job.fields, "n")
+        is_relayed = request.kind == backend.kind == "chat"
+        prepared.demands = demands = demands_of(request, is_relayed=is_relayed)
+        if demands and demands.must_call and prepared.chat:
+            job.fields = _without(job.fields, *GUIDE_FIELDS)  # There will be no text to guide.
         prepared.dropped += backend.screen(job)
+        if demands and demands.concerns_calls:
+            self._find_guiding(prepared, demands.must_call)
         return prepared
+
+    def _find_guiding(self, prepared: PreparedRequest, must_call: bool) -> None:
+        """Set `can_guide`. Without a guide, only the model's own marker can force a call."""
+        job, prompter = prepared.job, self.model.prompter
+        try:
+            prepared.backend.screen(replace(job, fields=job.fields | _ANY_GUIDE))
+        except Unsupported:
+            if must_call and prepared.chat and prompter and not prompter.syntax.tool_format:
+                raise Unsupported(
+                    "A call cannot be forced: the replica has no guided decoding, and the format "
+                    "of this model's tool calls is not known. Set the model's `tool_format`.",
+                    param="tool_choice",
+                ) from None
+        else:
+            prepared.can_guide = True
 
     def _chat_as_prompt(self, prepared: PreparedRequest) -> None:
         given, job = self.request.fields, prepared.job
@@ -154,9 +191,6 @@ class Translation:
         if given.get("logprobs"):
             # To llama.cpp, zero means none at all. The surplus is cut off again.
             fields["logprobs"] = given.get("top_logprobs") or 1
-        if (schema := chat.plan.json_schema) is not None:
-            named = {"name": "tool_call", "schema": schema}
-            fields["response_format"] = {"type": "json_schema", "json_schema": named}
 
     def _screen_adapter(self, prepared: PreparedRequest) -> None:
         """OpenAI servers list their adapters as models. Triton lists none, and takes the name."""

@@ -42,6 +42,10 @@ class UsageSum:
         self.completion += tokens
         self.details.append(None)
 
+    def take_back(self, tokens: int) -> None:
+        """Leave out the tokens of a try that failed before the client saw any of it."""
+        self.completion -= tokens
+
     async def total(self, translation: Translation, prompts: int) -> Usage | None:
         if not self.complete:
             return None

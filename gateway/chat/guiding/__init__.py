@@ -5,8 +5,8 @@ as a series of steps, each one request to the replica, and `step` sorts one step
 those that may go out and those that must wait. Nothing here does I/O.
 """
 
-from gateway.chat.guiding.demands import Demands, UnmetDemand, demands_of
+from gateway.chat.guiding.demands import GUIDE_FIELDS, Demands, UnmetDemand, demands_of
 from gateway.chat.guiding.steering import Steering
 from gateway.chat.guiding.step import Step
 
-__all__ = ["Demands", "Steering", "Step", "UnmetDemand", "demands_of"]
+__all__ = ["GUIDE_FIELDS", "Demands", "Steering", "Step", "UnmetDemand", "demands_of"]

@@ -1,10 +1,9 @@
-"""What a request's tools mean for its prompt, its decoding and the reading of its answer."""
+"""What a request's tools mean for its prompt, and for the reading of its answer."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from gateway.chat.syntax.grammar import Grammar
-from gateway.chat.syntax.guided import arguments_schema, calls_schema
 from gateway.chat.syntax.output import Tools
 from gateway.chat.syntax.parser import Parser
 from gateway.chat.syntax.prompting import History, describe_tools
@@ -16,53 +15,31 @@ from gateway.core.events import Stage
 from gateway.core.parameters import Json
 
 _NO_TOOLS = Tools({})
-_CONSTRAINTS = (
-    "structured_outputs",
-    "guided_json",
-    "guided_regex",
-    "guided_choice",
-    "guided_grammar",
-)
 
 
 @dataclass(slots=True)
 class Plan:
+    """One request in a model's syntax: what to render, and how to read what follows."""
+
     fields: Json  # What to render.
     _grammar: Grammar
     _tools: Tools = _NO_TOOLS
     _call_format: ToolFormatConfig | None = None
-    json_schema: Json | None = None  # What guided decoding must hold the output to.
 
     @property
     def markers(self) -> tuple[str, ...]:
         """What the parser must get to see. A special token may be all of one, or part of one."""
         return self._grammar.markers
 
-    def prompt_suffix(self, prompt: str) -> str:
-        """Constrained output cannot leave its reasoning or write a header, so the prompt must."""
-        reasoning = self._grammar.block or self._grammar.channels
-        if reasoning is None or not self._is_constrained():
-            return ""
-        return reasoning.skip_to_answer(prompt, self._prefill())
-
     def parser(self, prompt: str, choice: int) -> Stage | None:
-        """`prompt` is the final text, with its suffix."""
+        """The stage that reads the answer to `prompt`; None if it is all content."""
         if self._grammar.is_plain:
             return None
         return Parser(self._grammar, self._tools, choice, prompt, self._prefill())
 
     def turn(self, prompt: str) -> Turn:
         """For an answer whose beginning the gateway writes, to meet the request's demands."""
-        tools = replace(self._tools, named=None)
-        return Turn(self._grammar, self._call_format, tools, prompt, self._prefill())
-
-    def _is_constrained(self) -> bool:
-        response_format = self.fields.get("response_format") or {}
-        return (
-            self.json_schema is not None
-            or response_format.get("type", "text") != "text"
-            or any(map(self.fields.get, _CONSTRAINTS))
-        )
+        return Turn(self._grammar, self._call_format, self._tools, prompt, self._prefill())
 
     def _prefill(self) -> str:
         """The start of the assistant's turn, if the client wrote it."""
@@ -114,6 +91,7 @@ class Syntax:
         return (self._with_tools if self.tool_format else self._without_tools).markers
 
     def plan(self, fields: Json) -> Plan:
+        """Raises `InvalidRequest` if the model cannot be offered the request's tools."""
         if self.unreadable:
             raise InvalidRequest(self.unreadable, param="messages")
         choice = fields.get("tool_choice") or "auto"
@@ -128,18 +106,8 @@ class Syntax:
             # A model that sees tools calls them, and the client would get the markup as text.
             return Plan(self._hiding_tools(self._with_history(fields)), self._without_tools)
 
-        tools = self._tools(fields, choice)
-        schema = None
-        if tools.named:
-            schema = arguments_schema(tools.parameters[tools.named])
-        elif choice == "required":
-            schema = calls_schema(
-                tools.parameters,
-                ToolFormatConfig(arguments_key="parameters"),
-                as_list=True,
-                single=not tools.parallel,
-            )
-        elif self.tool_format is None:
+        tools = self._tools(fields)
+        if self.tool_format is None and choice == "auto":
             raise InvalidRequest(
                 "This model's chat template writes tool calls in a format that the gateway does "
                 "not know. Name or describe it in the model's `tool_format`, or set "
@@ -151,9 +119,9 @@ class Syntax:
             messages = describe_tools(rendered["messages"], fields["tools"], self._config)
             rendered = self._hiding_tools({**rendered, "messages": messages})
         call_format = self._config if self.tool_format else None
-        return Plan(rendered, self._with_tools, tools, call_format, schema)
+        return Plan(rendered, self._with_tools, tools, call_format)
 
-    def _tools(self, fields: Json, choice: str | Json) -> Tools:
+    def _tools(self, fields: Json) -> Tools:
         if not self._offers_tools:
             raise InvalidRequest(
                 "This model's chat template ignores tools, so the model would never see them. "
@@ -162,17 +130,11 @@ class Syntax:
             )
         functions = (tool["function"] for tool in fields["tools"])
         parameters = {function["name"]: function.get("parameters") for function in functions}
-        named = None if isinstance(choice, str) else choice["function"]["name"]
-        if named is not None and named not in parameters:
-            raise InvalidRequest(
-                f"tool_choice names {named!r}, which is not one of the request's tools.",
-                param="tool_choice",
-            )
         earlier_calls = 0
         if self._config.call_id == "indexed":
             earlier_calls = sum(len(each.get("tool_calls") or ()) for each in fields["messages"])
         parallel = fields.get("parallel_tool_calls") is not False
-        return Tools(parameters, named, parallel, self._config.call_id, earlier_calls)
+        return Tools(parameters, None, parallel, self._config.call_id, earlier_calls)
 
     def _with_history(self, fields: Json) -> Json:
         if self._history is None:

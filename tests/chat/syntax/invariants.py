@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from functools import cache
 
 from gateway.chat.syntax.grammar import words
@@ -47,7 +48,9 @@ def reasoning_of(name):
 def plan_of(name, tool_choice="auto"):
     choice = {"function": {"name": "f"}} if tool_choice == "named" else tool_choice
     syntax = syntax_of(name, reasoning_of(name), turn_ends=["<|end_of_turn|>"])
-    return plan_for(syntax, TOOLS, tool_choice=choice)
+    plan = plan_for(syntax, TOOLS, tool_choice=choice)
+    # As in the step of a forced call whose output is only the arguments.
+    return replace(plan, _tools=replace(plan._tools, named="f")) if tool_choice == "named" else plan
 
 
 @cache

@@ -3,8 +3,6 @@
 import pytest
 from ruamel.yaml import YAML
 
-from gateway.chat.files import load_model_files
-from gateway.chat.prompting import Prompter
 from gateway.chat.template import ChatTemplate
 from gateway.config.loading import ConfigError, parse_config
 from gateway.core.errors import InvalidRequest
@@ -197,21 +195,3 @@ def test_a_faulty_setting_is_refused_at_load(description, cause):
         setting(description)
     assert str(error.value).startswith("models.m.tool_format")
     assert cause in str(error.value)
-
-
-@pytest.mark.parametrize(
-    ("fields", "ending"),
-    [
-        ({}, "<think>"),
-        ({"tools": TOOLS, "tool_choice": "required"}, "<think></think>"),
-        ({"response_format": {"type": "json_object"}}, "<think></think>"),
-        ({"structured_outputs": {"choice": ["yes", "no"]}}, "<think></think>"),
-    ],
-)
-def test_the_prompt_closes_the_reasoning_before_guided_decoding(tmp_path, fields, ending):
-    path = tmp_path / "chat.jinja"
-    path.write_text(source(opening="<think>{# The model writes </think>. #}"))
-    config = config_with(chat_template=str(path))
-    files = load_model_files(config.models["m"], config.limits, None)
-    prompt = Prompter(files, files.template, "auto").prompt({"messages": QUESTION, **fields})
-    assert prompt.text.endswith(f"assistant\n{ending}")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.end_to_end.translation.models import options, prompt, served_by
+from tests.end_to_end.translation.models import prompt, served_by
 from tests.support.answers import ask, user
 from tests.support.replicas import (
     Call,
@@ -111,15 +111,6 @@ def test_malformed_arguments_are_no_failure_of_ours(gateway, model, arguments):
         200,
         400,
     )
-
-
-def test_a_forced_call_is_guided_or_refused(gateway, replicas):
-    forced = {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "g"}}}
-    ask(gateway, "chat", "triton-vllm", **forced)
-    refused = ask(gateway, "chat", "llmapi", **forced)
-
-    assert "structured_outputs" in options(replicas["triton-vllm"].last)
-    assert (refused.status, refused.param) == (400, "tool_choice")
 
 
 def test_without_tools_a_call_is_only_text(gateway, replicas):

@@ -100,6 +100,7 @@ def test_vllm_gets_end_tokens_as_ids_alone(gateway, replicas):
     ],
 )
 def test_each_release_of_vllm_gets_its_own_guided_key(gateway, replicas, model, key, given, guide):
+    replicas[model].script("{}" if "response_format" in given else "a")
     assert ask(gateway, "completions", model, **given).status == 200
     assert json.loads(replicas[model].last.options[key]) == guide
     assert ask(gateway, "completions", "old-vllm", **given).param == next(iter(given))
