@@ -70,6 +70,10 @@ _TRITON_MISTAKE = _any_of(
 )
 # What Triton's Python backend and TensorRT-LLM's C++ put after a message.
 _STACK = re.compile(r"\s+At:\n.*| \(\S+\.(?:cpp|cu|h):\d+\).*", re.DOTALL)
+# Its own faults, which it may report under status 400 even on `infer`.
+_TRITON_FAULT = _any_of(
+    r"unknown model|not ready|cuda|out of memory|stub process|failed to process"
+)
 _TRITON_BUSY = _any_of(r"maximum queue size|request timeout expired|too many requests")
 
 
@@ -148,6 +152,15 @@ def triton_failure(status: int, body: bytes) -> GatewayError:
     if _TRITON_MISTAKE.search(message) and "cuda" not in message.lower():
         return InvalidRequest(message)
     return ReplicaError("The replica failed", quoting=message)
+
+
+def infer_failure(status: int, body: bytes) -> GatewayError:
+    """On `infer`, unlike `generate`, Triton's 400 means that it has refused the tensors."""
+    error = triton_failure(status, body)
+    message = _without_traceback(_message(_error_object(body), body))
+    if status == 400 and type(error) is ReplicaError and not _TRITON_FAULT.search(message):
+        return InvalidRequest(message)
+    return error
 
 
 def _without_traceback(message: str) -> str:

@@ -38,6 +38,7 @@ class ModelFiles:
     tokenizer: Tokenizer | None
     bos_token: str | None  # Or the several tokens with which the tokenizer begins a text.
     adds_bos: bool | None  # Whether a server with this tokenizer puts BOS before a prompt.
+    special_tokens: dict[str, str]  # By their role, such as `eos_token`.
     end_tokens: tuple[str, ...]
     end_token_ids: tuple[int, ...]
     infill: Infill | None
@@ -114,6 +115,7 @@ def load_model_files(
         tokenizer=tokenizer,
         bos_token=prefix or special.get("bos_token"),
         adds_bos=bool(prefix) if tokenizer else _flag(settings.get("add_bos_token")),
+        special_tokens=special,
         end_tokens=end_tokens,
         end_token_ids=end_ids,
         infill=find_infill(_added_ids(settings, listed, tokenizer), tokenizer),

@@ -1,6 +1,6 @@
 """What probing has learned about a replica."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -75,6 +75,8 @@ class Capabilities:
     # Its settings and those of its steps. A blank that nobody filled in is "".
     parameters: Mapping[str, str] = field(default_factory=dict)
     steps: TensorRTSteps | None = None
+    # Those that are loaded, in order. The last answers if a request names none.
+    versions: tuple[str, ...] = ("1",)
     # Triton's own pages about it, where the server shows them.
     metadata: Json | None = field(default=None, repr=False)
     config: Json | None = field(default=None, repr=False)
@@ -93,6 +95,11 @@ class Capabilities:
     def path(self, route: str) -> str:
         """Where the replica has a route. Those of OpenAI, which begin with `/v1`, may be moved."""
         return self.root + route[3:] if route.startswith("/v1/") else route
+
+
+def in_order(versions: Iterable[str]) -> list[str]:
+    """The versions of a Triton model, which are numbers, from the lowest to the highest."""
+    return sorted(versions, key=lambda version: (len(version), version))
 
 
 class Prober(Protocol):

@@ -1,5 +1,6 @@
 """Triton's `generate` and `generate_stream`, as clients speak them."""
 
+from functools import partial
 from typing import NotRequired
 
 import orjson
@@ -12,7 +13,7 @@ from gateway.core.parameters import CompletionFields, Json
 from gateway.core.reply import Reply, collect
 from gateway.core.requests import FrontOptions, TextRequest
 from gateway.core.sse import HEARTBEAT, encode_event
-from gateway.fronts.base import Encoder, Front
+from gateway.fronts.base import Front
 from gateway.fronts.parsing import parse_value
 from gateway.fronts.validation import Shape
 
@@ -24,6 +25,7 @@ _SYNONYMS = {
     "min_length": "min_tokens",
     "num_return_sequences": "n",
     "streaming": "stream",
+    "guided_decoding": "structured_outputs",
     "exclude_input_from_output": "exclude_input_in_output",
 }
 # In `sampling_parameters`, Triton's vLLM backend takes these written as strings.
@@ -31,9 +33,39 @@ _QUOTABLE = frozenset(
     {
         *("max_tokens", "min_tokens", "n", "seed", "logprobs", "temperature", "top_p", "top_k"),
         *("min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"),
-        "structured_outputs",
+        *("structured_outputs", "guided_decoding"),
     }
 )
+
+# The tensors of a text model, as the gateway describes it.
+_INPUTS = {
+    **dict.fromkeys(("text_input", "sampling_parameters"), "BYTES"),
+    **dict.fromkeys(("stream", "exclude_input_in_output", "return_finish_reason"), "BOOL"),
+    **dict.fromkeys(("return_logprobs", "return_num_input_tokens"), "BOOL"),
+    "return_num_output_tokens": "BOOL",
+}
+OUTPUTS = {
+    **dict.fromkeys(("text_output", "reasoning_output", "finish_reason", "logprobs"), "BYTES"),
+    **dict.fromkeys(("num_input_tokens", "num_output_tokens"), "UINT32"),
+}
+_CONFIG_TYPES = {"BYTES": "TYPE_STRING", "BOOL": "TYPE_BOOL", "UINT32": "TYPE_UINT32"}
+METADATA: Json = {
+    "platform": "inference-gateway",
+    "inputs": [{"name": n, "datatype": kind, "shape": [1]} for n, kind in _INPUTS.items()],
+    "outputs": [{"name": n, "datatype": kind, "shape": [-1]} for n, kind in OUTPUTS.items()],
+}
+CONFIG: Json = {
+    "platform": "inference-gateway",
+    "max_batch_size": 0,
+    "model_transaction_policy": {"decoupled": True},
+    "input": [
+        {"name": n, "data_type": _CONFIG_TYPES[kind], "dims": [1], "optional": n != "text_input"}
+        for n, kind in _INPUTS.items()
+    ],
+    "output": [
+        {"name": n, "data_type": _CONFIG_TYPES[t], "dims": [-1]} for n, t in OUTPUTS.items()
+    ],
+}
 
 
 class _Body(TypedDict):
@@ -61,29 +93,33 @@ _SWITCHES = tuple(_Switches.__annotations__)
 
 
 def error_body(error: GatewayError) -> Json:
+    """An error in Triton's shape."""
     return {"error": error.message}
 
 
 def front(model: str, version: str, stream_route: bool, limits: Limits) -> Front:
     """Triton names the model in the path, so each path has a front of its own."""
+    return Front(partial(decode, model, version, stream_route, limits), error_body)
 
-    def decode(body: Json) -> tuple[TextRequest, Encoder]:
-        _BODY.check(body)
-        prompt = body.pop("text_input")
-        if prompt == []:
-            raise InvalidRequest("'text_input' must not be empty.", param="text_input")
-        options = _gather_options(body, limits)
-        _OPTIONS.check(options)
-        switches = {name: options.pop(name) for name in _SWITCHES if name in options}
-        if switches.get("exclude_input_in_output") is False:
-            options["echo"] = True
-        if switches.get("return_logprobs"):
-            options.setdefault("logprobs", 0)
-        request = TextRequest(model, "completion", {"prompt": prompt, **options}, stream_route)
-        request.api, request.options = "triton", _FRONT_OPTIONS
-        return request, _Encoder(model, version, switches, request.n * request.prompt_count)
 
-    return Front(decode, error_body)
+def decode(
+    model: str, version: str, stream_route: bool, limits: Limits, body: Json
+) -> tuple[TextRequest, "GenerateEncoder"]:
+    """A body of `generate` as a request, and the encoder for its answer."""
+    _BODY.check(body)
+    prompt = body.pop("text_input")
+    if prompt == []:
+        raise InvalidRequest("'text_input' must not be empty.", param="text_input")
+    options = _gather_options(body, limits)
+    _OPTIONS.check(options)
+    switches = {name: options.pop(name) for name in _SWITCHES if name in options}
+    if switches.get("exclude_input_in_output") is False:
+        options["echo"] = True
+    if switches.get("return_logprobs"):
+        options.setdefault("logprobs", 0)
+    request = TextRequest(model, "completion", {"prompt": prompt, **options}, stream_route)
+    request.api, request.options = "triton", _FRONT_OPTIONS
+    return request, GenerateEncoder(model, version, switches, request.n * request.prompt_count)
 
 
 def _gather_options(body: Json, limits: Limits) -> Json:
@@ -139,7 +175,7 @@ def _position(token: Json) -> Json:
     }
 
 
-class _Encoder:
+class GenerateEncoder:
     """Writes the outputs of Triton's vLLM backend: scalars, or arrays for several sequences."""
 
     def __init__(self, model: str, version: str, switches: Json, choices: int) -> None:
@@ -152,6 +188,10 @@ class _Encoder:
         self._deltas = switches.get("stream", True)
         self._held: list[Event] = []
         self._sent = False
+
+    def set_version(self, version: str) -> None:
+        """Which version answers is known only once the model has been found."""
+        self._identity["model_version"] = version
 
     def whole(self, reply: Reply) -> bytes:
         texts, reasonings = [""] * self._choices, [""] * self._choices

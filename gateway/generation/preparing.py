@@ -215,7 +215,11 @@ class Translation:
                 job.fields["stop"] = request.stop
         if job.fields.get("echo") and "echo" not in backend.handles:
             if job.fields.get("logprobs") is not None:
-                raise refusal("echo", "the replica gives no log-probabilities for a prompt")
+                raise Unsupported(
+                    "'echo' with 'logprobs' asks for the prompt's log-probabilities, which "
+                    f"{backend.capabilities.engine} cannot give. vLLM's and SGLang's servers can.",
+                    param="echo",
+                )
             prepared.echo = self._as_text(prompts[0]) if prompts else ""
             job.fields = _without(job.fields, "echo")
 

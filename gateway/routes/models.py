@@ -1,10 +1,9 @@
-"""The routes that describe models, in OpenAI's, Anthropic's and Triton's shapes."""
+"""The routes that describe models, in OpenAI's and Anthropic's shapes."""
 
 from datetime import UTC, datetime
 
-from gateway.core.errors import Unavailable
+from gateway.core.errors import InvalidRequest
 from gateway.core.parameters import Json
-from gateway.fronts import triton
 from gateway.models.model import Model
 from gateway.routes.call import HttpCall
 from gateway.routes.route import GET, Route, with_and_without_v1
@@ -21,7 +20,7 @@ async def _list(call: HttpCall) -> None:
 
 
 async def _retrieve(call: HttpCall) -> None:
-    call.respond_json(_entry(call, *await _named_in_path(call)))
+    call.respond_json(_entry(call, *await named_in_path(call)))
 
 
 def _entry(call: HttpCall, name: str, model: Model) -> Json:
@@ -46,52 +45,33 @@ def _entry(call: HttpCall, name: str, model: Model) -> Json:
     }
 
 
-async def _triton_metadata(call: HttpCall) -> None:
-    name, _ = await _named_in_path(call)
-    inputs = {
-        "text_input": "BYTES",
-        "stream": "BOOL",
-        "sampling_parameters": "BYTES",
-        "exclude_input_in_output": "BOOL",
-        "return_finish_reason": "BOOL",
-        "return_logprobs": "BOOL",
-        "return_num_input_tokens": "BOOL",
-        "return_num_output_tokens": "BOOL",
-    }
-    call.respond_json(
-        {
-            "name": name,
-            "versions": ["1"],
-            "platform": "inference-gateway",
-            "inputs": [{"name": n, "datatype": kind, "shape": [1]} for n, kind in inputs.items()],
-            "outputs": [{"name": "text_output", "datatype": "BYTES", "shape": [-1]}],
-        }
-    )
-
-
-async def _triton_ready(call: HttpCall) -> None:
-    name, model = await _named_in_path(call)
-    replicas = [replica for replica in model.pool.replicas if replica.config.weight]
-    if model.error or not any(replica.status()["healthy"] for replica in replicas):
-        raise Unavailable(f"The model '{name}' is not ready.")
-    call.respond(b"")
-
-
-async def _named_in_path(call: HttpCall) -> tuple[str, Model]:
+async def named_in_path(call: HttpCall) -> tuple[str, Model]:
+    """The name in the path and its model, once that has been probed. The key must allow it."""
     name = call.path_parameter("model")
     model = (await call.runtime.catalog.find(name, call.caller)).model
     await model.probed.wait()
     return name, model
 
 
-def _triton_paths(tail: str) -> tuple[str, str]:
-    model = "/v2/models/{model:path}"
-    return f"{model}/versions/{{version}}{tail}", model + tail
+def for_one_model(path: str) -> tuple[str, str]:
+    """A path under the base URL of one model, for clients that do not always name theirs."""
+    return f"/models/{{model:path}}/v1{path}", f"/models/{{model:path}}{path}"
+
+
+def implied_name(call: HttpCall, given: object) -> str:
+    """The model's name. If none is given: that in the base URL, or the key's only model."""
+    if in_path := call.scope.get("path_params", {}).get("model"):
+        if given not in (None, in_path):
+            raise InvalidRequest(
+                f"'model' must be '{in_path[:200]}', as in the URL.", param="model"
+            )
+        given = in_path
+    if given is None and len(usable := [*filter(call.caller.may_use, call.runtime.models)]) == 1:
+        given = usable[0]
+    return call.model_name(given)
 
 
 ROUTES = (
     Route("models", with_and_without_v1("/models"), _list, GET, observed=False),
     Route("models", with_and_without_v1("/models/{model:path}"), _retrieve, GET, observed=False),
-    Route("models", _triton_paths("/ready"), _triton_ready, GET, triton.error_body, observed=False),
-    Route("models", _triton_paths(""), _triton_metadata, GET, triton.error_body, observed=False),
 )

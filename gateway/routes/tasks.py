@@ -8,7 +8,8 @@ from gateway.fronts import messages, tokens
 from gateway.pipeline.pooling import PoolingOperation
 from gateway.pipeline.tokens import DetokenizeOperation, TokenizeOperation
 from gateway.routes.call import HttpCall
-from gateway.routes.route import Route, with_and_without_v1
+from gateway.routes.models import for_one_model, implied_name
+from gateway.routes.route import GET, Route, with_and_without_v1
 
 
 async def _pool(task: Task, call: HttpCall) -> None:
@@ -29,7 +30,7 @@ async def tokenize_request(call: HttpCall, request: TextRequest) -> TokenizeOper
 
 async def _tokenize(call: HttpCall) -> None:
     body = await call.json()
-    model = call.model_name(body.pop("model", None))
+    model = implied_name(call, body.pop("model", None))
     others = tokens.check_tokenize(body)
     fields = {field: value for field, value in body.items() if field not in others}
     request = TextRequest(model, "chat" if "messages" in body else "completion", fields)
@@ -40,11 +41,22 @@ async def _tokenize(call: HttpCall) -> None:
 
 async def _detokenize(call: HttpCall) -> None:
     body = await call.json()
-    model = call.model_name(body.pop("model", None))
+    model = implied_name(call, body.pop("model", None))
     call.log.dropped = tokens.check_detokenize(body)
     operation = DetokenizeOperation(model, body["tokens"])
     await call.serve(operation)
     call.respond_json({"prompt": operation.text})
+
+
+async def _tokenizer_info(call: HttpCall) -> None:
+    """The special tokens, as lm-eval reads them from vLLM. One that nobody tells is null."""
+    name = implied_name(call, call.query().get("model"))
+    model = (await call.runtime.catalog.find(name, call.caller)).model
+    await model.until_usable()
+    special = dict.fromkeys(("bos_token", "eos_token", "pad_token"))
+    if served := next((known.template for known in model.capabilities() if known.template), None):
+        special |= {"bos_token": served.bos_token or None, "eos_token": served.eos_token or None}
+    call.respond_json(special | (model.files.special_tokens if model.files else {}))
 
 
 async def _count(call: HttpCall) -> None:
@@ -56,14 +68,19 @@ def _pooling_route(name: str, task: Task, *more_paths: str) -> Route:
     return Route(name, (*with_and_without_v1(f"/{name}"), *more_paths), partial(_pool, task))
 
 
+def _token_paths(path: str) -> tuple[str, ...]:
+    return *with_and_without_v1(path), *for_one_model(path)
+
+
 ROUTES = (
     _pooling_route("embeddings", "embed"),
     _pooling_route("classify", "classify"),
     _pooling_route("score", "score"),
     _pooling_route("rerank", "rerank", "/v2/rerank"),
     _pooling_route("pooling", "pooling"),
-    Route("tokenize", with_and_without_v1("/tokenize"), _tokenize),
-    Route("detokenize", with_and_without_v1("/detokenize"), _detokenize),
+    Route("tokenize", _token_paths("/tokenize"), _tokenize),
+    Route("detokenize", _token_paths("/detokenize"), _detokenize),
+    Route("models", _token_paths("/tokenizer_info"), _tokenizer_info, GET, observed=False),
     Route(
         "count_tokens",
         with_and_without_v1("/messages/count_tokens"),

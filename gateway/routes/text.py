@@ -5,11 +5,14 @@ import time
 from functools import partial
 
 from gateway.core.events import Backpressure, Event, Finish, Usage
+from gateway.core.parameters import Json
 from gateway.core.reply import collect
-from gateway.fronts import chat, completions, messages, responses, triton
+from gateway.core.requests import TextRequest
+from gateway.fronts import chat, completions, messages, responses
 from gateway.fronts.base import Encoder, Front
 from gateway.pipeline.text import TextOperation
 from gateway.routes.call import STREAM_HEADERS, HttpCall
+from gateway.routes.models import for_one_model, implied_name
 from gateway.routes.route import Route, with_and_without_v1
 
 _EVENT_STREAM = b"text/event-stream; charset=utf-8"
@@ -44,12 +47,16 @@ class WholeAnswer:
         return None
 
     def finish(self) -> None:
+        self._call.respond(self.encoded())
+
+    def encoded(self) -> bytes:
+        """The body of the response."""
         reply, log = collect(self._events), self._call.log
         log.usage = reply.usage
         for event in self._events:
             if type(event) is Finish:
                 log.finish_reason = event.reason
-        self._call.respond(self._encoder.whole(reply))
+        return self._encoder.whole(reply)
 
     def close(self) -> None:
         self._events = []
@@ -114,28 +121,22 @@ class StreamedAnswer:
         self._timer = asyncio.get_running_loop().call_later(pause, self._on_timer)
 
 
+async def _complete_in_path(call: HttpCall) -> None:
+    def decode(body: Json) -> tuple[TextRequest, Encoder]:
+        return completions.FRONT.decode(body | {"model": implied_name(call, body.get("model"))})
+
+    await _generate(Front(decode, completions.FRONT.error_body), call)
+
+
 def _route(name: str, path: str, front: Front) -> Route:
     handler = partial(_generate, front)
     return Route(name, with_and_without_v1(path), handler, error_body=front.error_body)
 
 
-def _triton_route(action: str, streams: bool) -> Route:
-    async def handler(call: HttpCall) -> None:
-        model, version = call.path_parameter("model"), call.path_parameter("version", "1")
-        await _generate(triton.front(model, version, streams, call.runtime.config.limits), call)
-
-    paths = (
-        f"/v2/models/{{model:path}}/versions/{{version}}/{action}",
-        f"/v2/models/{{model:path}}/{action}",
-    )
-    return Route("generate", paths, handler, error_body=triton.error_body)
-
-
 ROUTES = (
     _route("chat", "/chat/completions", chat.FRONT),
     _route("completions", "/completions", completions.FRONT),
+    Route("completions", for_one_model("/completions"), _complete_in_path),
     _route("responses", "/responses", responses.FRONT),
     _route("messages", "/messages", messages.FRONT),
-    _triton_route("generate", streams=False),
-    _triton_route("generate_stream", streams=True),
 )

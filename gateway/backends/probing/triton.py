@@ -6,7 +6,7 @@ from gateway.backends.probing.asking import Asker
 from gateway.backends.probing.tensorrt import find_steps, step_names
 from gateway.backends.triton import model_path
 from gateway.backends.triton.dialects import DIALECTS, is_on, recognise
-from gateway.core.capabilities import Capabilities, Tensor
+from gateway.core.capabilities import Capabilities, Tensor, in_order
 from gateway.core.errors import ReplicaError
 from gateway.core.parameters import Json
 
@@ -104,6 +104,7 @@ def _describe(name: str, metadata: Json, config: Json | None) -> Capabilities:
         decoupled=bool((policy or {}).get("decoupled")),
         max_batch_size=int((config or {}).get("max_batch_size", 0)),
         parameters=_parameters(config or {}),
+        versions=tuple(in_order(map(str, metadata.get("versions") or ["1"]))),
         metadata=metadata,
         config=config,
     )

@@ -98,3 +98,16 @@ def test_a_replica_that_takes_text_gets_the_same_tokens(gateway, replicas, model
 def test_ids_that_text_cannot_stand_for_are_refused(gateway, replicas, model, ids, cause):
     refused = ask(gateway, "completions", model, prompt=ids)
     assert (refused.param, cause in refused.error, replicas[model].requests) == ("prompt", True, [])
+
+
+def test_a_base_url_can_name_the_model_for_a_remote_tokenizer(gateway):
+    base = "/models/adds-bos"
+    info = gateway.http.get(f"{base}/tokenizer_info").json()
+    assert info == {"bos_token": BOS, "eos_token": "<|im_end|>", "pad_token": None}
+    assert gateway.http.get("/tokenizer_info?model=adds-bos").json() == info
+    ids = gateway.http.post(f"{base}/tokenize", json={"prompt": "a"}).json()["tokens"]
+    assert gateway.http.post(f"{base}/detokenize", json={"tokens": ids}).json()["prompt"] == "<s>a"
+    answer = gateway.http.post(f"{base}/v1/completions", json={"prompt": ids}).json()
+    assert (answer["model"], answer["usage"]["prompt_tokens"]) == ("adds-bos", 2)
+    other = gateway.http.post(f"{base}/v1/completions", json={"model": "vllm", "prompt": ids})
+    assert (other.status_code, gateway.http.get("/tokenizer_info").status_code) == (400, 400)
