@@ -2,8 +2,6 @@
 
 from abc import ABC, abstractmethod
 
-import orjson
-
 from gateway.backends.answer_checks import DoubtfulFinish
 from gateway.backends.documents import WRONG_SHAPE, integer, parse, string, wrong_shape
 from gateway.backends.failures import engine_failure
@@ -24,6 +22,7 @@ from gateway.core.events import (
     Usage,
 )
 from gateway.core.http import HttpRequest
+from gateway.core.large_json import dump
 from gateway.core.parameters import PREFERENCES, Json
 
 _ENVELOPE = ("id", "created", "system_fingerprint", "service_tier")
@@ -87,7 +86,7 @@ class OpenAIBackend:
 
     def post(self, path: str, body: Json) -> HttpRequest:
         """A request to one of OpenAI's routes, under the replica's root."""
-        return HttpRequest("POST", self.capabilities.root + path, orjson.dumps(body))
+        return HttpRequest("POST", self.capabilities.root + path, dump(body))
 
 
 def _spell_out_schema(body: Json) -> None:

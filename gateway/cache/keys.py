@@ -5,10 +5,9 @@ import json
 import time
 from pathlib import Path
 
-import orjson
-
 from gateway.config.cache import CacheMode
 from gateway.config.models import ModelConfig
+from gateway.core.large_json import digest
 from gateway.core.parameters import DELIVERY, KNOWN, Json
 from gateway.core.requests import TextRequest
 
@@ -81,10 +80,10 @@ class Keys:
     def _key(self, scope: str, served: str, kind: str, parts: tuple[object, ...]) -> str:
         identity = (None if self._shared else scope, served, kind, parts)
         try:
-            data = orjson.dumps(identity)
+            hashed = digest(identity, self._settings)
         except TypeError:  # Bytes, a lone surrogate or an integer beyond 64 bits.
-            data = ascii(identity).encode()
-        return f"{self._tag}:{hashlib.sha256(self._settings + data).hexdigest()}"
+            hashed = hashlib.sha256(self._settings + ascii(identity).encode()).digest()
+        return f"{self._tag}:{hashed.hex()}"
 
 
 def _is_deterministic(fields: Json) -> bool:

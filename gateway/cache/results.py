@@ -6,6 +6,7 @@ from array import array
 import orjson
 
 from gateway.cache.model import InputKey, ModelCache
+from gateway.core.large_json import digest, dump
 from gateway.core.pooling import BOOKKEEPING, PoolingRequest, Result
 
 
@@ -18,7 +19,7 @@ def result_keys(
     """
     idle = BOOKKEEPING | {"encoding_format"} if request.task == "embed" else BOOKKEEPING
     options = sorted((name, value) for name, value in request.fields.items() if name not in idle)
-    common = hashlib.sha256(orjson.dumps((request.model, request.task, options))).hexdigest()
+    common = digest((request.model, request.task, options)).hex()
     keys = []
     for unit in [_digest_of_pairs(request)] if request.has_pairs else request.inputs:
         if (key := cache.input_key(scope, served, common, unit)) is None:
@@ -28,11 +29,11 @@ def result_keys(
 
 
 def _digest_of_pairs(request: PoolingRequest) -> str:
-    digest, previous = hashlib.sha256(), None
+    hashed, previous = hashlib.sha256(), None
     for query, document in request.inputs:
-        digest.update(orjson.dumps((None if query == previous else query, document)))
+        hashed.update(bytes(dump((None if query == previous else query, document))))
         previous = query
-    return digest.hexdigest()
+    return hashed.hexdigest()
 
 
 def pack(results: list[Result]) -> bytes:

@@ -7,10 +7,13 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
+from gateway.core.concurrency import checkpoint
+
 # Text passes through nested macros and lists on its way out, and is counted in each.
 _WORKING_ROOM = 4
 _ITEM_SIZE = 8
 _MAX_INTEGER_BITS = 2**16
+_LOOK_INTERVAL = 0.001
 _USUAL_INDENT = 16
 _CONTAINERS = (list, tuple, dict)
 
@@ -32,12 +35,16 @@ class Budget(threading.local):
 
     def start(self, deadline: float) -> None:
         self.deadline = deadline
+        self._next_look = 0.0
         self._held = 0
         self._longest = 0
 
     def tick(self, _context: object = None, _value: object = None) -> bool:
-        if monotonic() > self.deadline:
-            raise OutOfTime
+        if (now := monotonic()) > self._next_look:
+            if now > self.deadline:
+                raise OutOfTime
+            checkpoint()
+            self._next_look = min(now + _LOOK_INTERVAL, self.deadline)
         return True
 
     def reserve(self, size: int) -> None:

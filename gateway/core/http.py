@@ -1,7 +1,7 @@
 """The seam between the gateway and the network."""
 
 import asyncio
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -13,6 +13,7 @@ Headers = tuple[tuple[str, str], ...]
 # A timer that rings this many seconds late shows that the process has stood still.
 OWN_STALL = 0.1
 _SLICES = 4
+_PORTION = 60 * 2**10
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -33,10 +34,38 @@ class Endpoint:
 
 
 @dataclass(slots=True)
+class Pieces:
+    """A large body that is never joined: that would take long, and bodies may share pieces."""
+
+    pieces: list[bytes | memoryview]
+
+    def __len__(self) -> int:
+        return sum(map(len, self.pieces))
+
+    def __bytes__(self) -> bytes:
+        return b"".join(self.pieces)
+
+    def portions(self) -> Iterator[bytes]:
+        """The body in parts of a size that is quick to write."""
+        gathered, size = [], 0
+        for piece in self.pieces:
+            for start in range(0, len(piece), _PORTION):
+                gathered.append(part := memoryview(piece)[start : start + _PORTION])
+                if (size := size + len(part)) >= _PORTION:
+                    yield b"".join(gathered)
+                    gathered, size = [], 0
+        if gathered:
+            yield b"".join(gathered)
+
+
+Body = bytes | Pieces
+
+
+@dataclass(slots=True)
 class HttpRequest:
     method: str
     path: str  # Percent-encoded, and appended to the endpoint's URL.
-    body: bytes = b""
+    body: Any = b""  # A `Body`.
     content_type: str = "application/json"
     headers: Headers = ()
 

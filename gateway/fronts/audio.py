@@ -6,11 +6,16 @@ from dataclasses import dataclass
 import orjson
 from python_multipart.multipart import parse_options_header
 
+from gateway.core.concurrency import checkpoint
 from gateway.core.errors import InvalidRequest
+from gateway.core.http import Body, Pieces
+from gateway.core.large_json import dump
 from gateway.core.parameters import Json
 
 _MAX_PARTS = 1000
 _LONGEST_HEAD = 8192
+_LONGEST_FIELD = 4096  # The gateway reads no more of one. The replica gets all of it.
+_SEARCH_STEP = 2**18
 _QUOTED = re.compile(rb'"(?:[^"\\]|\\.)*"')
 _NAME_OPTION = re.compile(rb";\s*name[\s*\d]*=", re.IGNORECASE)
 
@@ -21,8 +26,8 @@ class JsonBody:
     def __init__(self, fields: Json) -> None:
         self.fields = fields
 
-    def written(self, model: str, fields: Json) -> bytes:
-        return orjson.dumps(fields | {"model": model})
+    def written(self, model: str, fields: Json) -> Body:
+        return dump(fields | {"model": model})
 
 
 @dataclass(slots=True)
@@ -47,10 +52,11 @@ class Form:
             # The replica might read another than the one that the key was checked for.
             raise InvalidRequest("'model' is given more than once.", param="model")
         self.fields: Json = {
-            part.name: part.is_file or str(part.value, "utf-8", "replace") for part in self._parts
+            part.name: part.is_file or str(part.value[:_LONGEST_FIELD], "utf-8", "replace")
+            for part in self._parts
         }
 
-    def written(self, model: str, fields: Json) -> bytes:
+    def written(self, model: str, fields: Json) -> Body:
         parts = [part for part in self._parts if part.name in fields]
         added = {name: value for name, value in fields.items() if name not in self.fields}
         if "model" not in fields:
@@ -64,7 +70,7 @@ class Form:
         for part in parts:
             content = model.encode() if part.name == "model" else part.value
             pieces += (self._boundary, part.head, content, b"\r\n")
-        return b"".join([*pieces, self._boundary, b"--\r\n"])
+        return Pieces([*pieces, self._boundary, b"--\r\n"])
 
 
 def is_form(content_type: bytes) -> bool:
@@ -75,11 +81,11 @@ def _split(body: bytes, boundary: bytes) -> list[_Part]:
     delimiter = b"\n" + boundary
     if body.startswith(boundary):
         start = len(boundary)
-    elif (start := body.find(delimiter) + len(delimiter)) < len(delimiter):
+    elif (start := _find(body, delimiter, 0) + len(delimiter)) < len(delimiter):
         raise _malformed("it lacks the boundary that its Content-Type names")
     parts: list[_Part] = []
     while not body.startswith(b"--", start):
-        end = body.find(delimiter, start) - 1
+        end = _find(body, delimiter, start) - 1
         if end < 0:
             raise _malformed("its closing boundary is missing")
         head_end = body.find(b"\r\n\r\n", start, min(start + _LONGEST_HEAD, end + 2))
@@ -91,6 +97,14 @@ def _split(body: bytes, boundary: bytes) -> list[_Part]:
         parts.append(_Part(*_disposition(head), head, memoryview(body)[head_end + 4 : end]))
         start = end + 1 + len(delimiter)
     return parts
+
+
+def _find(body: bytes, delimiter: bytes, start: int) -> int:
+    for step in range(start, len(body), _SEARCH_STEP):
+        checkpoint()
+        if (found := body.find(delimiter, step, step + _SEARCH_STEP + len(delimiter))) >= 0:
+            return found
+    return -1
 
 
 def _disposition(head: bytes) -> tuple[str, bool]:

@@ -1,11 +1,14 @@
 """Checks the shape of a request, and names the field that is wrong."""
 
+from functools import cached_property
+from itertools import islice
 from typing import Annotated, Any
 
 from pydantic import Field, GetCoreSchemaHandler, TypeAdapter, ValidationError
 from pydantic_core import CoreSchema, ErrorDetails, SchemaValidator, core_schema
 from typing_extensions import TypedDict
 
+from gateway.core.concurrency import checkpoint, is_heavy
 from gateway.core.errors import InvalidRequest
 
 Name = Annotated[str, Field(min_length=1)]
@@ -18,12 +21,18 @@ class Shape:
     def __init__(self, annotation: Any) -> None:
         schema = TypeAdapter(annotation).core_schema
         _stop_at_first_fault(schema)
-        self._validate = SchemaValidator(schema).validate_python
+        self._schema = schema
+        self._validator = SchemaValidator(schema)
+
+    @cached_property
+    def _yielding_validator(self) -> SchemaValidator:
+        return SchemaValidator(_with_checkpoints(self._schema))
 
     def check(self, value: object) -> None:
-        """Changes `20.0` to `20` in a field that takes an integer."""
+        """Raise `InvalidRequest` unless the value fits. Makes `20` of `20.0` where it must."""
+        validator = self._yielding_validator if is_heavy() else self._validator
         try:
-            self._validate(value, strict=True)
+            validator.validate_python(value, strict=True)
         except ValidationError as error:
             faults = error.errors(include_url=False)
             if not [fault for fault in faults if _make_integer(value, fault)]:
@@ -32,6 +41,8 @@ class Shape:
 
 
 class Typed(TypedDict):
+    """An object of which only the `type` is checked."""
+
     type: str
 
 
@@ -82,7 +93,38 @@ def _stop_at_first_fault(schema: object) -> None:
             _stop_at_first_fault(part)
 
 
+def _with_checkpoints(schema: Any) -> Any:
+    """A copy that calls into Python after each item, which lets other threads run.
+
+    It also drops the item that pydantic has built: a million would take long to free.
+    """
+    if isinstance(schema, list | tuple):
+        return type(schema)(map(_with_checkpoints, schema))
+    if not isinstance(schema, dict):
+        return schema
+    copy = {name: _with_checkpoints(part) for name, part in schema.items()}
+    for name in ("items_schema", "values_schema"):
+        if copy.get("type") in ("list", "dict") and name in copy:
+            copy[name] = core_schema.no_info_after_validator_function(_drop, copy[name])
+    return copy
+
+
+def _drop(_item: object) -> None:
+    checkpoint()
+
+
+def _start_of(value: object, depth: int = 3) -> object:
+    """As much of a value as a message shows. All of a large one would take long to print."""
+    if isinstance(value, dict):
+        members = islice(value.items(), 20 if depth else 0)
+        return {name[:60]: _start_of(member, depth - 1) for name, member in members}
+    if isinstance(value, list):
+        return [_start_of(item, depth - 1) for item in value[: 20 if depth else 0]]
+    return value[:60] if isinstance(value, str) else value
+
+
 def refuse_template(body: dict[str, Any]) -> None:
+    """Raise `InvalidRequest` if the request brings a chat template, which is a program."""
     if body.get("chat_template") is not None:
         raise InvalidRequest(
             "'chat_template' cannot come from a request. Set it in the gateway's config.",
@@ -101,7 +143,7 @@ def _explain(value: object, faults: list[ErrorDetails]) -> InvalidRequest:
     if here[0]["type"] in ("too_short", "string_too_short"):
         return InvalidRequest(f"'{name}' must not be empty.", param=name)
     wanted = dict.fromkeys(fault["msg"].removeprefix("Input should be ") for fault in here)
-    received = repr(here[0]["input"])[:60]
+    received = repr(_start_of(here[0]["input"]))[:60]
     return InvalidRequest(
         f"Invalid '{name}': expected {' or '.join(wanted)}; got {received}.".replace(
             "a valid dictionary", "an object"

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import orjson
 
 from gateway.access import Caller
+from gateway.core.concurrency import off_loop_if_heavy
 from gateway.core.errors import Forbidden, ModelNotFound
 from gateway.core.parameters import ADAPTER_FIELDS, ADAPTER_NAME_FIELDS, Json
 from gateway.models.model import Model
@@ -74,7 +75,9 @@ class Catalog:
         if not self._may_use_alias(alias, name, caller):
             raise _forbidden(name, "model")
         shares = self._aliases[alias]
-        chosen = next(iter(shares)) if len(shares) == 1 else _side(shares, conversation())
+        chosen = next(iter(shares))
+        if len(shares) > 1:
+            chosen = _side(shares, await off_loop_if_heavy(conversation))
         if chosen not in self._targets:
             raise ModelNotFound(
                 f"The alias '{name[:200]}' leads to '{chosen}', which no server holds now.",

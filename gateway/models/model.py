@@ -17,6 +17,7 @@ from gateway.chat.tokenizer import Tokenizer
 from gateway.config.schema import Config
 from gateway.core.backend import Backend
 from gateway.core.capabilities import Capabilities, ServedTemplate
+from gateway.core.concurrency import off_loop
 from gateway.core.errors import Unavailable
 from gateway.core.http import Transport
 from gateway.core.parameters import ADAPTER_FIELDS, Json
@@ -111,7 +112,7 @@ class Model:
 
     async def render_in_thread(self, work: Callable[[], T]) -> T:
         """Not in the shared pool, where a looping template would hold up every other model."""
-        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+        return await off_loop(work, self._threads)
 
     async def until_usable(self) -> None:
         """Wait for the first probes and the files. Raises `Unavailable` without the files."""

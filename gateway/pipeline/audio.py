@@ -1,5 +1,6 @@
 """Requests for a transcript or for speech: relayed by the model's name, and never cached."""
 
+from functools import cached_property, partial
 from typing import Protocol
 
 from gateway.backends.audio import AudioReader, AudioSink
@@ -7,9 +8,11 @@ from gateway.backends.engines import ENGINES
 from gateway.backends.failures import openai_failure
 from gateway.config.models import ModelConfig
 from gateway.core.capabilities import Capabilities
+from gateway.core.concurrency import off_loop_if_heavy
 from gateway.core.errors import Unsupported
 from gateway.core.events import Usage
-from gateway.core.http import HttpRequest
+from gateway.core.http import Body, HttpRequest
+from gateway.core.large_json import dump
 from gateway.core.parameters import Json
 from gateway.core.stats import GenerationStats
 from gateway.models.catalog import Target
@@ -29,7 +32,7 @@ class AudioBody(Protocol):
     content_type: str
     fields: Json  # A form's are its texts, and True for each file.
 
-    def written(self, model: str, fields: Json) -> bytes:
+    def written(self, model: str, fields: Json) -> Body:
         """The body for that model. `fields` may lack some of its own, and may add others."""
 
 
@@ -45,7 +48,7 @@ class AudioOperation(Operation):
         self.sink = sink
         self.settled = body.fields
         self.reader: AudioReader | None = None  # That of the latest attempt.
-        streams = str(body.fields.get("stream")).lower() in ("true", "1")
+        streams = body.fields.get("stream") in (True, "true", "True", "TRUE", "1")
         self.stream = streams or body.fields.get("stream_format") == "sse"
         self._speaks = action == "speech"
 
@@ -54,7 +57,7 @@ class AudioOperation(Operation):
         return self.reader is not None and self.reader.producing
 
     def expected_tokens(self, config: ModelConfig) -> int:
-        return self._spoken_tokens() if self._speaks else _USUAL_TRANSCRIPT
+        return self._spoken_tokens if self._speaks else _USUAL_TRANSCRIPT
 
     async def apply_settings(self, target: Target) -> tuple[str, ...]:
         self.settled, dropped = apply_settings(self.fields, target.model.config, lambda *_: True)
@@ -67,11 +70,12 @@ class AudioOperation(Operation):
     def used_tokens(self) -> Usage:
         """The text that was spoken or heard stands for the work."""
         if self._speaks:
-            return Usage(self._spoken_tokens(), 0)
+            return Usage(self._spoken_tokens, 0)
         return Usage(0, self.reader.size // BYTES_A_TOKEN if self.reader else 0)
 
+    @cached_property
     def _spoken_tokens(self) -> int:
-        return len(str(self.fields.get("input", "")).encode()) // BYTES_A_TOKEN + 1
+        return len(dump(self.fields.get("input"))) // BYTES_A_TOKEN + 1
 
 
 class _Relay(PlannedTask[str]):
@@ -96,7 +100,7 @@ class _Relay(PlannedTask[str]):
 
     async def carry_out(self, attempt: Attempt, plan: str) -> None:
         operation, limits = self._operation, self.context.target.model.limits
-        data = operation.body.written(plan, operation.settled)
+        data = await off_loop_if_heavy(partial(operation.body.written, plan, operation.settled))
         request = HttpRequest("POST", operation.path, data, operation.body.content_type)
         operation.reader = reader = AudioReader(operation.sink, limits.max_answer, limits.max_event)
         attempt.send(request, reader, stream=operation.stream)

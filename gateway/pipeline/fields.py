@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Iterable
 
-import orjson
-
 from gateway.config.models import ModelConfig
 from gateway.core.errors import InvalidRequest
+from gateway.core.large_json import dump
 from gateway.core.parameters import ADAPTER_FIELDS, KNOWN, Json
 
 BYTES_A_TOKEN = 4
@@ -77,7 +76,7 @@ def apply_settings(
 
 def estimate_tokens(size: int, media: Iterable[object] = ()) -> int:
     """The tokens in a body of `size` bytes, of which `media` are the parts that are not text."""
-    sizes = [len(orjson.dumps(medium)) for medium in media]
+    sizes = [len(dump(medium)) for medium in media]
     return max(size - sum(sizes), 0) // BYTES_A_TOKEN + _TOKENS_A_MEDIUM * len(sizes)
 
 

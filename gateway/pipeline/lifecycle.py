@@ -4,14 +4,15 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
-
-import orjson
+from functools import partial
 
 from gateway.access import Caller, Reservation
 from gateway.config.models import ModelConfig
 from gateway.core.access_log import AccessLog
+from gateway.core.concurrency import is_heavy, off_loop_if_heavy
 from gateway.core.errors import GatewayError, RateLimited, ReplicaError, Unavailable
 from gateway.core.events import Usage
+from gateway.core.large_json import digest
 from gateway.core.parameters import Json
 from gateway.core.stats import GenerationStats
 from gateway.models.catalog import Target
@@ -43,8 +44,8 @@ class Operation(ABC):
         return False
 
     def conversation(self) -> bytes:
-        """What all requests of one conversation have in common."""
-        return orjson.dumps(self.fields)
+        """A digest of what all requests of one conversation have in common."""
+        return digest(self.fields)
 
     def screen(self, config: ModelConfig) -> tuple[str, ...]:
         """Take out what could override a guarded field, and name it. May refuse the request."""
@@ -87,7 +88,8 @@ class Lifecycle:
     async def run(self, caller: Caller) -> None:
         """Return once the answer is whole, or raise `GatewayError`."""
         await self.resolve(caller)
-        if caller.limited:
+        # A heavy request is measured now, off the loop, so that accounting for it is quick.
+        if caller.limited or is_heavy():
             await self._admit(caller)
         try:
             await self.apply_settings()
@@ -108,7 +110,7 @@ class Lifecycle:
         catalog, operation, log = self._runtime.catalog, self._operation, self._log
         target = await catalog.find(operation.model, caller, operation.conversation)
         log.model = target.model.name
-        log.note_dropped(operation.screen(target.model.config))
+        log.note_dropped(await off_loop_if_heavy(partial(operation.screen, target.model.config)))
         target = catalog.narrow(target, caller, operation.fields)
         if target.fallbacks and not operation.falls_back:
             target = replace(target, fallbacks=())
@@ -116,7 +118,8 @@ class Lifecycle:
 
     async def _admit(self, caller: Caller) -> None:
         """Count the request against the key's limits, and reserve what it is expected to cost."""
-        expected = self._operation.expected_tokens(self.context.target.model.config)
+        config = self.context.target.model.config
+        expected = await off_loop_if_heavy(partial(self._operation.expected_tokens, config))
         self._reservation = await caller.admit(expected)
 
     async def apply_settings(self) -> None:

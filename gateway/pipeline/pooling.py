@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -14,7 +14,11 @@ from gateway.chat.tokenizer import Tokenizer
 from gateway.config.models import ModelConfig
 from gateway.core.access_log import AccessLog
 from gateway.core.capabilities import Capabilities
-from gateway.core.concurrency import all_or_first_error, off_loop_if_large
+from gateway.core.concurrency import (
+    all_or_first_error,
+    is_heavy,
+    off_loop_if_large,
+)
 from gateway.core.errors import GatewayError, InvalidRequest, ReplicaError
 from gateway.core.events import Usage
 from gateway.core.parameters import KNOWN, Json
@@ -68,8 +72,12 @@ class PoolingOperation(Operation):
         self._keys: list[InputKey] = []
         self._backends: Plans[PoolingBackend] | None = None
 
-    def expected_tokens(self, config: ModelConfig) -> int:
+    @cached_property
+    def _estimate(self) -> int:
         return estimate_tokens(self._size, _media(self.fields))
+
+    def expected_tokens(self, config: ModelConfig) -> int:
+        return self._estimate
 
     async def apply_settings(self, target: Target) -> tuple[str, ...]:
         model = target.model
@@ -111,7 +119,7 @@ class PoolingOperation(Operation):
             model.cache.put(self._keys[0], pack([self._results[n] for n in missing]))
 
     def used_tokens(self) -> Usage:
-        return Usage(estimate_tokens(self._size, _media(self.fields)), 0)
+        return Usage(self._estimate, 0)
 
     async def answer(self) -> bytes:
         """The encoded answer, once the lifecycle has ended."""
@@ -193,7 +201,9 @@ class _Batch(PlannedTask[tuple[PoolingBackend, PoolingPlan]]):
     ) -> None:
         inputs = [whole.request.inputs[position] for position in positions]
         self._request = request = replace(whole.request, inputs=inputs, positions=positions)
-        self._size = whole.work if request.form != "text" else sum(map(_length, inputs))
+        self._size = (
+            whole.work if request.form != "text" or is_heavy() else sum(map(_length, inputs))
+        )
         self._results = Results([])
 
         def plan(known: Capabilities) -> tuple[PoolingBackend, PoolingPlan]:

@@ -3,14 +3,14 @@
 from collections.abc import Awaitable
 from functools import partial
 
-import orjson
-
 from gateway.cache import CacheControl
 from gateway.chat.repairs import for_unseen_template
 from gateway.config.models import ModelConfig
 from gateway.config.schema import Limits
 from gateway.core.access_log import AccessLog
+from gateway.core.concurrency import off_loop_if_heavy
 from gateway.core.events import Sink, Usage
+from gateway.core.large_json import digest
 from gateway.core.parameters import KNOWN, ChatFields, CompletionFields, Json
 from gateway.core.requests import TextRequest, media_parts
 from gateway.core.stats import GenerationStats
@@ -34,7 +34,7 @@ _TOOL_OPTIONS = ("tool_choice", "parallel_tool_calls")
 class TextOperation(Operation):
     """A chat or a completion, in any front's API. Its answer's events go to `sink`."""
 
-    __slots__ = ("_control", "_generation", "_request", "_sink", "settled")
+    __slots__ = ("_control", "_generation", "_prompt_tokens", "_request", "_sink", "settled")
 
     falls_back = True
     guarded = TEXT_FIELDS
@@ -47,6 +47,7 @@ class TextOperation(Operation):
         self._request = self.settled = request
         self._sink = sink
         self._control = control
+        self._prompt_tokens = 0  # An estimate, once it has been made.
         self._generation: Generation | None = None
 
     @property
@@ -60,24 +61,25 @@ class TextOperation(Operation):
         request, _ = settle(self._request, config)
         answer = _USUAL_ANSWER if request.max_tokens is None else request.max_tokens
         choices = max(request.n, request.fields.get("best_of") or 1) * request.prompt_count
-        return _prompt_tokens(request) + answer * choices
+        self._prompt_tokens = _prompt_tokens(request)
+        return self._prompt_tokens + answer * choices
 
     async def apply_settings(self, target: Target) -> tuple[str, ...]:
         self.settled, dropped = settle(self._request, target.model.config)
         return dropped
 
-    def through_cache(
+    async def through_cache(
         self, context: RequestContext, log: AccessLog, execute: Execute
-    ) -> Awaitable[None]:
-        key = self.cache_key(context)
+    ) -> None:
+        key = await off_loop_if_heavy(partial(self.cache_key, context))
         if key is None:
-            return execute(log.start_generation())
+            return await execute(log.start_generation())
 
         def produce(stats: GenerationStats, sink: Sink) -> Awaitable[None]:
             self._sink = sink
             return execute(stats)
 
-        return context.target.model.cache.serve(key, log, self._sink, produce, self._control)
+        return await context.target.model.cache.serve(key, log, self._sink, produce, self._control)
 
     def cache_key(self, context: RequestContext) -> str | None:
         """None if the answer is not cached."""
@@ -97,7 +99,7 @@ class TextOperation(Operation):
 
     def used_tokens(self) -> Usage:
         answer = self._generation.estimate_answer() if self._generation else 0
-        return Usage(_prompt_tokens(self.settled), answer)
+        return Usage(self._prompt_tokens or _prompt_tokens(self.settled), answer)
 
 
 def settle(request: TextRequest, config: ModelConfig) -> tuple[TextRequest, tuple[str, ...]]:
@@ -112,9 +114,9 @@ def settle(request: TextRequest, config: ModelConfig) -> tuple[TextRequest, tupl
 
 
 def conversation_start(request: TextRequest) -> bytes:
-    """The messages before the first answer, which every later turn repeats; or the raw prompt."""
+    """A digest of the messages before the first answer, which every later turn repeats."""
     if request.kind == "completion":
-        return orjson.dumps(request.fields.get("prompt"))
+        return digest(request.fields.get("prompt"))
     opening: list[object] = [request.fields.get("user")]
     for message in request.messages:
         if message["role"] == "assistant" and len(opening) > 1:
@@ -124,7 +126,7 @@ def conversation_start(request: TextRequest) -> bytes:
             opening += [part.get(part["type"]) for part in content]
         else:
             opening.append(content)
-    return orjson.dumps(opening)
+    return digest(opening)
 
 
 def _suits(request: TextRequest, config: ModelConfig, name: str, fields: Json) -> bool:

@@ -5,8 +5,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Generic, TypeVar
 
-import orjson
-
 from gateway.backends.documents import WRONG_SHAPE, parse
 from gateway.backends.tokens import TOKEN_ROUTES, Post, TokenRoutes
 from gateway.chat.prompting import Prompter
@@ -15,9 +13,13 @@ from gateway.chat.tokenizer import Tokenizer
 from gateway.config.models import ModelConfig
 from gateway.config.schema import Limits
 from gateway.core.capabilities import Capabilities
-from gateway.core.concurrency import off_loop_if_large
+from gateway.core.concurrency import (
+    off_loop_if_heavy,
+    off_loop_if_large,
+)
 from gateway.core.errors import InvalidRequest, NoChatTemplate, Outcome, Unsupported
 from gateway.core.http import HttpRequest
+from gateway.core.large_json import dump
 from gateway.core.parameters import Json
 from gateway.core.requests import TextRequest, media_parts
 from gateway.core.stats import GenerationStats
@@ -66,7 +68,8 @@ class TokenizeOperation(_TokenOperation):
     async def execute(self, context: RequestContext, stats: GenerationStats) -> None:
         request, fields, model = self._request, self._request.fields, context.target.model
         if request.options.reshapes_history and _has_chat_route(model):
-            fields = fields | {"messages": for_unseen_template(request.messages)}
+            messages = await off_loop_if_heavy(partial(for_unseen_template, request.messages))
+            fields = fields | {"messages": messages}
         tokenizing = Tokenizing(
             fields if request.kind == "chat" else fields["prompt"],
             fields.get("add_special_tokens"),
@@ -99,7 +102,7 @@ class _Tokens:
         if isinstance(request.subject, str):
             return await self._tokenize_text(request.subject, request)
         model, fields = self.model, request.subject
-        if media_parts(fields["messages"]):
+        if await off_loop_if_heavy(partial(media_parts, fields["messages"])):
             reason = (
                 f"Only a vLLM replica can count the tokens of images or audio, and the model "
                 f"'{model.name}' has none."
@@ -145,7 +148,7 @@ class _Tokens:
 
     async def _ask_about_chat(self, request: Tokenizing, otherwise: InvalidRequest) -> Tokenized:
         assert isinstance(request.subject, dict)
-        has_media = bool(media_parts(request.subject["messages"]))
+        has_media = bool(await off_loop_if_heavy(partial(media_parts, request.subject["messages"])))
 
         def suits(known: Capabilities, routes: TokenRoutes) -> bool:
             return "chat" in known.apis and (routes.counts_media or not has_media)
@@ -193,7 +196,8 @@ class _Asking(PlannedTask[TokenRoutes], Generic[T]):
         assert known
 
         async def post(path: str, body: Json) -> Json:
-            data = orjson.dumps({"model": self.context.target.adapter or known.model, **body})
+            named = {"model": self.context.target.adapter or known.model, **body}
+            data = await off_loop_if_heavy(partial(dump, named))
             return parse(bytes((await self.ask(attempt, HttpRequest("POST", path, data))).body))
 
         try:

@@ -5,6 +5,7 @@ from functools import partial
 
 import orjson
 
+from gateway.core.concurrency import off_loop_if_heavy
 from gateway.core.errors import GatewayError
 from gateway.core.events import Backpressure
 from gateway.core.sse import encode_event
@@ -52,7 +53,7 @@ def _error_event(error: GatewayError) -> bytes:
 async def _read(call: HttpCall) -> AudioBody:
     content_type = call.headers.get(b"content-type", b"")
     if audio.is_form(content_type):
-        return audio.Form(content_type, await call.body())
+        return await off_loop_if_heavy(partial(audio.Form, content_type, await call.body()))
     return audio.JsonBody(await call.json())
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from hashlib import blake2b
+from itertools import islice
 
 from gateway.core.parameters import Json, Prompt
 from gateway.core.requests import TextRequest
@@ -23,13 +24,15 @@ _OPENING_CHARACTERS = 1024
 _OPENING_TOKENS = 256
 # A long text is told apart by its length and this much of each end, which bounds the cost.
 _SAMPLE = 1024
+_MAX_PARTS = 256
 
 
 def affinity_key(request: TextRequest) -> bytes:
     fields = request.fields
-    pieces = [request.model, fields.get("cache_salt"), fields.get("prompt_cache_key")]
+    hints = (fields.get("cache_salt"), fields.get("prompt_cache_key"))
+    pieces = [request.model, *map(_sample, filter(None, hints))]
     if request.kind == "chat":
-        pieces += map(_sample, _chat_opening(request.messages))
+        pieces += map(_sample, islice(_chat_opening(request.messages), _MAX_PARTS))
     elif prompts := request.prompts:
         pieces.append(_sample(_prompt_opening(prompts[0])))
     text = "\0".join(filter(None, pieces))

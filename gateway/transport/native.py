@@ -1,12 +1,12 @@
 """The gateway's own HTTP/1.1 client. On an open connection, a request needs no task or timer."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import cast
 
 from gateway.core.errors import GatewayError
 from gateway.core.events import Backpressure
-from gateway.core.http import Endpoint, Exchange, HttpRequest, Receiver, ReplicaDeadline
+from gateway.core.http import Body, Endpoint, Exchange, HttpRequest, Receiver, ReplicaDeadline
 from gateway.transport.exchange import (
     ReplicaExchange,
     closed_early,
@@ -15,7 +15,7 @@ from gateway.transport.exchange import (
 from gateway.transport.response import ResponseReader
 from gateway.transport.target import ConnectionPool, Target, Tls
 
-Redial = Callable[[Target, bytes, ReplicaExchange], None]
+Redial = Callable[[Target, Body, ReplicaExchange], None]
 
 # Bytes delivered in one turn of the loop. It would read megabytes from a fast replica in one go,
 # and their tokens would hold up every other stream.
@@ -51,10 +51,10 @@ class NativeTransport:
         self._pool.close()
         await asyncio.sleep(0)  # The loop closes sockets on its next turn.
 
-    def _dial(self, target: Target, message: bytes, exchange: ReplicaExchange) -> None:
+    def _dial(self, target: Target, message: Body, exchange: ReplicaExchange) -> None:
         exchange.hang_up = asyncio.create_task(self._connect(target, message, exchange)).cancel
 
-    async def _connect(self, target: Target, message: bytes, exchange: ReplicaExchange) -> None:
+    async def _connect(self, target: Target, message: Body, exchange: ReplicaExchange) -> None:
         endpoint = target.endpoint
         try:
             context = self._tls.context if target.tls else None
@@ -89,29 +89,42 @@ class Connection(asyncio.Protocol):
         self._exchange: ReplicaExchange | None = None
         self._reused = False
         # The request, for as long as the connection may turn out to have been stale.
-        self._unanswered: bytes | None = None
+        self._unanswered: Body | None = None
+        self._unsent: Iterator[bytes] | None = None  # The rest of a large request.
+        self._is_full = False
         self._backlog: Backpressure = None
         self._unread = b""  # What waits for a later turn. Reading is paused meanwhile.
 
-    def start(self, message: bytes, exchange: ReplicaExchange) -> None:
+    def start(self, message: Body, exchange: ReplicaExchange) -> None:
         """Write a request, whose answer will go to `exchange`."""
         self._exchange = exchange
         exchange.hang_up = self.close
         self._unanswered = message if self._reused else None
         if self._socket.is_closing():
             self.connection_lost(None)
-        else:
+        elif isinstance(message, bytes):
             self._socket.write(message)
+        else:
+            self._unsent = message.portions()
+            self._write_more(self._unsent)
 
     def close(self) -> None:
         """Drop the connection, and tell the exchange nothing more."""
-        self._exchange = self._unanswered = self._backlog = None
+        self._exchange = self._unanswered = self._unsent = self._backlog = None
         self._unread = b""
         # Unlike `close`, this waits neither for unsent bytes nor for a TLS farewell.
         self._socket.abort()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._socket = cast(asyncio.Transport, transport)
+
+    def pause_writing(self) -> None:
+        self._is_full = True
+
+    def resume_writing(self) -> None:
+        self._is_full = False
+        if self._unsent:
+            asyncio.get_running_loop().call_soon(self._write_more, self._unsent)
 
     def data_received(self, data: bytes) -> None:
         exchange = self._exchange
@@ -138,7 +151,7 @@ class Connection(asyncio.Protocol):
         while self._unread:
             self.data_received(b"")
         exchange, unanswered = self._exchange, self._unanswered
-        self._exchange = self._unanswered = self._backlog = None
+        self._exchange = self._unanswered = self._unsent = self._backlog = None
         if exchange is None:
             self._pool.discard(self._target.endpoint, self)
         elif unanswered is not None:
@@ -149,10 +162,22 @@ class Connection(asyncio.Protocol):
         else:
             exchange.finish(closed_early(self._reader.has_head, error))
 
+    def _write_more(self, unsent: Iterator[bytes]) -> None:
+        """One portion for each turn of the loop, and only as fast as the replica reads."""
+        if unsent is not self._unsent or self._is_full or self._socket.is_closing():
+            return
+        if (portion := next(unsent, None)) is None:
+            self._unsent = None
+            return
+        self._socket.write(portion)
+        if not self._is_full:
+            asyncio.get_running_loop().call_soon(self._write_more, unsent)
+
     def _release(self, exchange: ReplicaExchange) -> None:
         self._exchange = exchange.hang_up = None
         # A replica that answers before it has read the request may never read the rest.
-        if not self._reader.reusable or self._unread or self._socket.get_write_buffer_size():
+        unsent = self._unsent or self._socket.get_write_buffer_size()
+        if not self._reader.reusable or self._unread or unsent:
             self.close()
             return
         if self._backlog is not None:

@@ -4,14 +4,14 @@ import asyncio
 import errno
 import ssl
 import urllib.request
-from collections.abc import Coroutine
+from collections.abc import AsyncIterator, Coroutine
 from operator import attrgetter
 from typing import Any, cast
 
 import httpx
 
 from gateway.core.errors import GatewayError, ReplicaUnreachable
-from gateway.core.http import Endpoint, Exchange, HttpRequest, Receiver, ReplicaDeadline
+from gateway.core.http import Endpoint, Exchange, HttpRequest, Pieces, Receiver, ReplicaDeadline
 from gateway.transport.exchange import (
     ReplicaExchange,
     closed_early,
@@ -68,7 +68,7 @@ class _Line:
             request.method,
             origin + target.path(request),
             headers=[(name.encode(), value.encode("latin-1")) for name, value in headers],
-            content=request.body,
+            content=request.body if isinstance(request.body, bytes) else _streamed(request.body),
             extensions=extensions,
         )
         try:
@@ -205,6 +205,11 @@ class StockTransport:
             return None
         context = self._tls.context if url.startswith("https://") else None
         return httpx.Proxy(url if "://" in url else f"http://{url}", ssl_context=context)
+
+
+async def _streamed(body: Pieces) -> AsyncIterator[bytes]:
+    for portion in body.portions():
+        yield portion
 
 
 def _has_surplus(response: httpx.Response) -> bool:

@@ -11,7 +11,7 @@ from urllib.parse import quote, urlsplit
 from gateway.config.schema import TlsConfig
 from gateway.config.values import HEADER_NAME, HEADER_VALUE, RESERVED_HEADERS
 from gateway.core.errors import InvalidRequest, ReplicaUnreachable
-from gateway.core.http import Endpoint, HttpRequest
+from gateway.core.http import Body, Endpoint, HttpRequest, Pieces
 
 _SAFE = "/%:@!$&'()*+,;="
 _METHOD_AND_PATH = re.compile(r'[A-Z]+ (?:/[!"$-~]*)?')
@@ -76,11 +76,13 @@ class Target:
         path = self._prefix + request.path or "/"
         return f"{path}{'&' if '?' in path else '?'}{self._query}" if self._query else path
 
-    def encode(self, request: HttpRequest) -> bytes:
+    def encode(self, request: HttpRequest) -> Body:
         """The request as HTTP/1.1."""
         head = f"{request.method} {self.path(request)} HTTP/1.1\r\n{self._block}"
         for name, value in self.own_headers(request):
             head += f"{name}: {value}\r\n"
+        if isinstance(request.body, Pieces):
+            return Pieces([head.encode("latin-1"), b"\r\n", *request.body.pieces])
         return b"%b\r\n%b" % (head.encode("latin-1"), request.body)
 
 

@@ -7,8 +7,6 @@ from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import orjson
-
 from gateway.backends.documents import WRONG_SHAPE, wrong_shape
 from gateway.backends.failures import triton_failure
 from gateway.backends.pooling.numbers import (
@@ -26,6 +24,7 @@ from gateway.config.models import ModelConfig
 from gateway.core.capabilities import Capabilities, Tensor
 from gateway.core.errors import ContextOverflow, GatewayError, InvalidRequest, ReplicaError
 from gateway.core.http import HttpRequest, HttpResponse
+from gateway.core.large_json import dump
 from gateway.core.parameters import Json
 from gateway.core.pooling import PoolingPlan, PoolingRequest, Result, Results
 
@@ -163,7 +162,7 @@ class KServeBackend:
             inputs = _text_tensors(self._texts, rows)
         # Binary is a fifth of the size, needs no parsing, and is the only way to get FP16.
         output: Json = {"name": self._decoder.output, "parameters": {"binary_data": True}}
-        body = orjson.dumps({"inputs": inputs, "outputs": [output]})
+        body = dump({"inputs": inputs, "outputs": [output]})
         return HttpRequest("POST", f"{model_path(self._known.model)}/infer", body)
 
     def _rows(self, responses: list[HttpResponse], parts: list[list[Any]]) -> Iterator[Row]:

@@ -7,8 +7,6 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
-import orjson
-
 from gateway.backends.documents import WRONG_SHAPE, integer, wrong_shape
 from gateway.backends.failures import engine_failure
 from gateway.backends.pooling import numbers
@@ -22,6 +20,7 @@ from gateway.core.capabilities import Capabilities
 from gateway.core.engines import PoolingRoutes
 from gateway.core.errors import GatewayError, InvalidRequest, ReplicaError
 from gateway.core.http import HttpRequest, HttpResponse
+from gateway.core.large_json import dump
 from gateway.core.parameters import Json
 from gateway.core.pooling import PoolingPlan, PoolingRequest, Result, Results
 
@@ -67,9 +66,7 @@ class RelayBackend:
             each = [result for part in read for result in part.each]
             return Results(each, sum(totals) if len(totals) == len(read) else None)
 
-        return PoolingPlan(
-            [HttpRequest("POST", self._path, orjson.dumps(b)) for b in bodies], decode
-        )
+        return PoolingPlan([HttpRequest("POST", self._path, dump(b)) for b in bodies], decode)
 
     def failure(self, status: int, body: bytes) -> GatewayError:
         error = engine_failure(self._known, status, body)

@@ -16,6 +16,7 @@ from gateway.core.backend import BackendRequest, EncodedRequest
 from gateway.core.capabilities import Capabilities
 from gateway.core.errors import GatewayError
 from gateway.core.http import HttpRequest
+from gateway.core.large_json import dump
 from gateway.core.tokens import Vocabulary
 
 _STOP = {"stop": True, "input_ids": [0], "input_lengths": 1, "request_output_len": 1}
@@ -68,7 +69,7 @@ class TritonBackend:
             cancel = HttpRequest("POST", f"{self._core_path}/generate_stream", stop)
         path = self._core_path if dialect is self._core else self._path
         route = "/generate_stream" if stream else "/generate"
-        request = HttpRequest("POST", path + route, orjson.dumps(inputs))
+        request = HttpRequest("POST", path + route, dump(inputs))
         return EncodedRequest(request, stream, dialect.decoder(job, stream), cancel)
 
     def failure(self, status: int, body: bytes) -> GatewayError:
