@@ -16,6 +16,7 @@ from gateway.observe.metrics import Counter, Histogram
 
 
 def expose(view: ServerView) -> tuple[bytes, str]:
+    """The body and content type of `/metrics`."""
     return generate_latest(_ViewCollector(view)), CONTENT_TYPE_PLAIN_0_0_4
 
 
@@ -33,6 +34,7 @@ class _ViewCollector(Collector):
         yield from _config(self._view.status["config"])
         yield from _stores(self._view.status["redis"], self._view.status["cache"])
         yield from _models(self._view.status["models"])
+        yield from _loads(self._view.status["models"])
 
 
 def _counter(name: str, counter: Counter) -> Metric:
@@ -89,11 +91,17 @@ def _stores(redis: Json, cache: Json) -> Iterator[Metric]:
 def _models(models: dict[str, Json]) -> Iterator[Metric]:
     enabled = GaugeFamily("gateway_model_enabled", "0 if it failed to load.", labels=["model"])
     depth = GaugeFamily("gateway_queue_depth", "Requests waiting for a replica.", labels=["model"])
+    queued = GaugeFamily(
+        "gateway_queued_requests", "The same, by priority.", labels=["model", "priority"]
+    )
     for name, model in models.items():
+        for priority, count in model.get("queued_by_priority", {}).items():
+            queued.add_metric([name, priority], count)
         enabled.add_metric([name], not model["error"])
         depth.add_metric([name], model["queued"])
     yield enabled
     yield depth
+    yield queued
     for kind, field, description in (
         (GaugeFamily, "healthy", "1 while every worker finds the replica healthy."),
         (GaugeFamily, "in_flight", "Requests that the replica is working on."),
@@ -104,4 +112,19 @@ def _models(models: dict[str, Json]) -> Iterator[Metric]:
         for name, model in models.items():
             for replica in model["replicas"]:
                 family.add_metric([name, replica["name"]], replica[field])
+        yield family
+
+
+def _loads(models: dict[str, Json]) -> Iterator[Metric]:
+    """How `balance: adaptive` sees each replica."""
+    for field, description in (
+        ("wait_seconds", "The expected wait for a first token at the replica."),
+        ("speed", "The replica's learned speed, where the pool's average is 1."),
+        ("saturated", "1 while requests are held back from the replica."),
+    ):
+        family = GaugeFamily(f"gateway_replica_{field}", description, labels=["model", "replica"])
+        for name, model in models.items():
+            for replica in model["replicas"]:
+                if load := replica.get("load"):
+                    family.add_metric([name, replica["name"]], load[field])
         yield family

@@ -16,7 +16,7 @@ from gateway.observe.metrics import error_code
 from gateway.observe.output import LineWriter, standard_output
 
 _ENCODING = orjson.OPT_APPEND_NEWLINE | orjson.OPT_UTC_Z
-_MAX_CLIENT_TEXT = 200
+MAX_CLIENT_TEXT = 200
 _MAX_DROPPED_NAMES = 32
 _MAX_ATTEMPTS = 32
 
@@ -79,7 +79,7 @@ def request_fields(log: AccessLog, clock_offset: float, replica_errors: bool) ->
         "time": datetime.fromtimestamp(log.ended + clock_offset, UTC),
         "level": "info",
         "message": "request",
-        "request_id": log.id[:_MAX_CLIENT_TEXT],
+        "request_id": log.id[:MAX_CLIENT_TEXT],
         "route": log.route,
         "model": log.model,
         "key": log.key,
@@ -95,7 +95,7 @@ def request_fields(log: AccessLog, clock_offset: float, replica_errors: bool) ->
         fields["prompt_tokens"] = usage.prompt_tokens
         fields["completion_tokens"] = usage.completion_tokens
     if log.finish_reason:
-        fields["finish_reason"] = log.finish_reason[:_MAX_CLIENT_TEXT]
+        fields["finish_reason"] = log.finish_reason[:MAX_CLIENT_TEXT]
     if generation:
         if log.own_generation:
             _add_generation(fields, generation)
@@ -105,14 +105,14 @@ def request_fields(log: AccessLog, clock_offset: float, replica_errors: bool) ->
         if generation.attempts and (len(generation.attempts) > 1 or generation.attempts[0].error):
             fields["attempts"] = attempt_list(generation, replica_errors)
     if dropped := log.all_dropped:
-        fields["dropped"] = [name[:_MAX_CLIENT_TEXT] for name in dropped[:_MAX_DROPPED_NAMES]]
+        fields["dropped"] = [name[:MAX_CLIENT_TEXT] for name in dropped[:_MAX_DROPPED_NAMES]]
     if log.traceparent:
         fields["trace_id"] = log.traceparent[3:35]
     if error := log.error:
         # Not its message, in which a replica or a template may quote the prompt.
         fields["error"] = error_code(error)
         if error.param:
-            fields["param"] = error.param[:_MAX_CLIENT_TEXT]
+            fields["param"] = error.param[:MAX_CLIENT_TEXT]
         if error.status >= 500:
             fields["level"] = "error"
     return fields

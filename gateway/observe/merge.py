@@ -5,6 +5,8 @@ Counters include dead workers, and gauges don't. Where workers disagree, the bad
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 from gateway.core.parameters import Json
@@ -14,6 +16,8 @@ from gateway.observe.workers import Snapshot
 
 @dataclass(frozen=True, slots=True)
 class ServerView:
+    """The state and the counts of all of a server's workers together."""
+
     status: Json
     metrics: Metrics
     workers: int
@@ -22,7 +26,7 @@ class ServerView:
 
 
 def merge(snapshots: list[Snapshot]) -> ServerView:
-    """The first snapshot is the asking worker's, and decides which models there are."""
+    """One view of the snapshots. The first is the asking worker's, and tells the models."""
     metrics = Metrics()
     for snapshot in snapshots:
         metrics.merge(snapshot.metrics)
@@ -77,10 +81,14 @@ def _cache(living: list[Json]) -> Json:
 
 
 def _model(living: list[Json], dead: list[Json]) -> Json:
+    queues = _each(living, "queued_by_priority")
     living_replicas, dead_replicas = _by_replica(living), _by_replica(dead)
     return living[0] | {
         "error": _first(living, "error"),
         "queued": sum(_each(living, "queued")),
+        "queued_by_priority": {
+            priority: sum(_each(queues, priority)) for priority in (queues[0] if queues else ())
+        },
         "replicas": [
             _replica(views, dead_replicas.get(name, [])) for name, views in living_replicas.items()
         ],
@@ -102,7 +110,16 @@ def _replica(living: list[Json], dead: list[Json]) -> Json:
         "requests": sum(_each(living + dead, "requests")),
         "failures": sum(_each(living + dead, "failures")),
         "last_error": _first([worst, *living], "last_error"),
+        "errors": _errors(_each(living, "errors")),
     }
+
+
+def _errors(lists: list[list[Json]]) -> list[Json]:
+    """Each error once, with its last time; the latest first."""
+    errors: dict[str, Json] = {}
+    for error in sorted(chain(*lists), key=itemgetter("time"), reverse=True):
+        errors.setdefault(error["error"], error | {"count": 0})["count"] += error["count"]
+    return list(errors.values())[: max(map(len, lists), default=0)]
 
 
 def _each(parts: Iterable[Json], name: str) -> list[Any]:

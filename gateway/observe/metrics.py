@@ -1,5 +1,6 @@
 """Counts finished requests in plain dictionaries, which are cheap to update and to add up."""
 
+import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable
@@ -77,6 +78,29 @@ class Histogram:
         return {"bounds": self.bounds, "counts": counts}
 
 
+class Sketch:
+    """Times, counted in buckets that are each 4% wider than the last. Its quantiles are within 2%.
+
+    The exposed histograms are far too coarse to tell 1.1 s from 2.3 s.
+    """
+
+    RATIO = 1.04
+    _SCALE = 1 / math.log(RATIO)
+
+    def __init__(self) -> None:
+        self.counts: defaultdict[int, int] = defaultdict(int)  # Bucket n is around RATIO ** n.
+
+    def observe(self, seconds: float) -> None:
+        self.counts[round(math.log(seconds + 1e-6) * self._SCALE)] += 1
+
+    def dump(self) -> list[tuple[int, int]]:
+        return sorted(self.counts.items())
+
+    def merge(self, dumped: Iterable[tuple[int, int]]) -> None:
+        for bucket, count in dumped:
+            self.counts[bucket] += count
+
+
 class Metrics:
     """One worker's counts. Each counter and histogram is exposed as the metric of its name."""
 
@@ -104,6 +128,8 @@ class Metrics:
             "The wait for a free replica, of requests that had to wait.", SECONDS, "model"
         )
         self.families: dict[str, Counter | Histogram] = dict(vars(self))
+        # For the admin page, and only of requests that were answered.
+        self.answered = {"duration": Sketch(), "first_token": Sketch()}
         # The generations under way, and how many of their tokens are counted.
         self._running: dict[GenerationStats, int] = {}
 
@@ -121,6 +147,8 @@ class Metrics:
         self.request_duration_seconds.observe((model, log.route), log.ended - log.started)
         if log.error:
             self.errors.values[model, log.route, error_code(log.error)] += 1
+        elif log.status == 200:
+            self.answered["duration"].observe(log.ended - log.started)
         if model:
             self.cache_requests.values[model, log.cache] += 1
         if log.usage and log.cache in ("hit", "coalesced"):
@@ -156,7 +184,7 @@ class Metrics:
 
     def dump(self) -> Json:
         self._count_progress()
-        return {name: family.dump() for name, family in self.families.items()}
+        return {name: part.dump() for name, part in (self.families | self.answered).items()}
 
     def _count_progress(self) -> None:
         """Count the tokens of answers under way, so that a long one is a rate and not a spike."""
@@ -173,11 +201,12 @@ class Metrics:
     def _count_stream(self, log: AccessLog) -> None:
         labels = (log.model,)
         self.time_to_first_token_seconds.observe(labels, log.first_token - log.started)
+        self.answered["first_token"].observe(log.first_token - log.started)
         gaps = log.usage.completion_tokens - 1 if log.usage else 0
         # A replayed answer, or one that ended in a timeout, says nothing of the model's pace.
         if gaps > 0 and log.cache not in ("hit", "coalesced") and not log.error:
             self.time_between_tokens_seconds.observe(labels, (log.ended - log.first_token) / gaps)
 
     def merge(self, dumped: Json) -> None:
-        for name, family in self.families.items():
-            family.merge(dumped.get(name, ()))
+        for name, part in (self.families | self.answered).items():
+            part.merge(dumped.get(name, ()))

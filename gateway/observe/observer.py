@@ -1,7 +1,10 @@
 """Takes each finished request to the metrics, the log and the trace."""
 
 import asyncio
+import secrets
+from collections import Counter, defaultdict
 from collections.abc import Callable
+from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
@@ -12,8 +15,9 @@ from gateway.core.parameters import Json
 from gateway.observe.exposition import expose
 from gateway.observe.logs import request_lines
 from gateway.observe.merge import ServerView, merge
-from gateway.observe.metrics import Metrics
+from gateway.observe.metrics import Metrics, Sketch
 from gateway.observe.output import standard_output
+from gateway.observe.recent import RecentRequests
 from gateway.observe.workers import Snapshot, Workers
 
 if TYPE_CHECKING:
@@ -55,6 +59,9 @@ class Observer:
         self._counted_refusal: str | None = None
         self._output = standard_output()
         self.counts = Metrics()
+        self._recent = RecentRequests()
+        # The same for all workers of one server, and another after a restart.
+        self._run = run_folder.name if run_folder else secrets.token_hex(8)
         self._in_flight = 0
         self._batch: list[AccessLog] = []
         self._timer: asyncio.TimerHandle | None = None
@@ -78,7 +85,7 @@ class Observer:
     async def start(self) -> None:
         if self._run_folder is None:
             return
-        workers = Workers(self._run_folder, self._snapshot)
+        workers = Workers(self._run_folder, self._snapshot, self._recent)
         # A worker that replaces another counts the config's edits on from where the others are.
         others = [other.status["config"] for other in await workers.others()]
         own = self._status()["config"]
@@ -125,8 +132,16 @@ class Observer:
         return view.status | {
             "workers": view.workers,
             "in_flight": view.in_flight,
+            "run": self._run,
             "totals": _totals(view.metrics),
+            "usage": _usage(view.metrics),
         }
+
+    async def requests(self, failed: bool) -> list[Json]:
+        """The recent requests of all workers, or only the failed ones; the latest first."""
+        entries = await self._workers.others_requests(failed) if self._workers else []
+        self._settle()
+        return sorted(entries + self._recent.entries(failed), key=itemgetter("time"), reverse=True)
 
     def _settle(self) -> None:
         if self._timer is None:
@@ -135,6 +150,7 @@ class Observer:
         batch, self._batch, self._timer = self._batch, [], None
         for log in batch:
             self.counts.count(log)
+            self._recent.add(log)
         if self._log_config.requests:
             self._output.write(request_lines(batch, self._log_config.replica_errors))
 
@@ -165,4 +181,24 @@ def _totals(metrics: Metrics) -> Json:
         },
         "duration": metrics.request_duration_seconds.total(),
         "first_token": metrics.time_to_first_token_seconds.total(),
+        "generated_tokens": metrics.tokens.total(type="completion", source="replica"),
+        "processed_tokens": metrics.tokens.total(type="prompt", source="replica"),
+        "cached_tokens": metrics.tokens.total(source="cache"),
+        "answered": {name: sketch.dump() for name, sketch in metrics.answered.items()}
+        | {"ratio": Sketch.RATIO},
     }
+
+
+def _usage(metrics: Metrics) -> list[Json]:
+    """Requests and tokens since the start, for each key and model."""
+    rows: defaultdict[tuple[object, object], Counter[str]] = defaultdict(Counter)
+    for (model, _, key, _), count in metrics.requests.values.items():
+        if model:
+            rows[key, model]["requests"] += int(count)
+    for (model, key, kind, source), count in metrics.tokens.values.items():
+        rows[key, model]["cached_tokens" if source == "cache" else f"{kind}_tokens"] += int(count)
+    columns = ("requests", "prompt_tokens", "completion_tokens", "cached_tokens")
+    return [
+        {"key": key, "model": model} | {name: row[name] for name in columns}
+        for (key, model), row in rows.items()
+    ]

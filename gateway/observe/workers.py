@@ -4,6 +4,9 @@ Each keeps its latest snapshot in a file of a shared folder, and listens on a na
 its bell. A worker that is asked for the totals rings every bell and reads the rewritten files.
 Nothing is reported before it is in a file, and files outlive their workers, so no counter goes
 back. A bell that nobody listens to marks a dead worker.
+
+Recent requests go the same way in a second file, which is written when somebody asks for them or
+one has failed.
 """
 
 import asyncio
@@ -19,11 +22,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gateway.core.parameters import Json
+from gateway.observe.recent import RecentRequests
 
 logger = logging.getLogger(__name__)
 
 _SAVE_INTERVAL = 1.0  # A killed worker takes at most this many seconds of counts with it.
 _PATIENCE = 1.0  # After this many seconds, a stalled worker's last snapshot stands for it.
+
+# What a ring asks for.
+_NUMBERS, _FAILURES, _REQUESTS = b"!", b"f", b"r"
+_SUFFIXES = {_NUMBERS: ".json", _FAILURES: ".failures", _REQUESTS: ".requests"}
 
 
 @dataclass
@@ -39,7 +47,13 @@ class Snapshot:
 
 
 class Workers:
-    def __init__(self, folder: Path, take_snapshot: Callable[[], Snapshot]) -> None:
+    """This worker's place among those that share `folder`."""
+
+    def __init__(
+        self, folder: Path, take_snapshot: Callable[[], Snapshot], recent: RecentRequests
+    ) -> None:
+        self._recent = recent
+        self._saved_failures = 0
         self._folder = folder
         self._take_snapshot = take_snapshot
         self._file = folder / f"worker-{secrets.token_hex(8)}.json"  # Process ids are reused.
@@ -66,57 +80,91 @@ class Workers:
         return [self._save(), *others]
 
     async def others(self) -> list[Snapshot]:
-        files = sorted(set(self._folder.glob("worker-*.json")) - {self._file})
-        return await asyncio.gather(*map(self._ask, files))
+        return await asyncio.gather(*map(self._snapshot_of, self._other_files()))
 
-    async def _ask(self, file: Path) -> Snapshot:
+    async def others_requests(self, failed: bool) -> list[Json]:
+        """The other workers' recent requests. Of a dead worker, the failed ones remain."""
+        question = _FAILURES if failed else _REQUESTS
+        answers = await asyncio.gather(*(_ask(file, question) for file in self._other_files()))
+        return [entry for answer, _ in answers for entry in answer.get("entries", ())]
+
+    def _other_files(self) -> list[Path]:
+        return sorted(set(self._folder.glob("worker-*.json")) - {self._file})
+
+    async def _snapshot_of(self, file: Path) -> Snapshot:
         if file in self._dead:
             return self._dead[file]
-        asked = time.monotonic()
-        pause = 0.002
-        while _ring(file.with_suffix(".bell")):
-            await asyncio.sleep(pause)
-            snapshot = _read(file)
-            if snapshot.taken >= asked or time.monotonic() > asked + _PATIENCE:
-                return snapshot
-            pause = min(pause * 2, 0.1)
-        snapshot = self._dead[file] = _read(file)
-        snapshot.alive = False
+        answer, alive = await _ask(file, _NUMBERS)
+        snapshot = Snapshot(**answer)
+        if not alive:
+            snapshot.alive = False
+            self._dead[file] = snapshot
         return snapshot
 
     def _answer(self) -> None:
+        questions = b""
         with contextlib.suppress(BlockingIOError):
-            os.read(self._bell, 2**16)
+            questions = os.read(self._bell, 2**16)
         self._save()
+        for question in (_FAILURES, _REQUESTS):
+            if question in questions:
+                self._save_requests(question)
 
     def _save_regularly(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(_SAVE_INTERVAL, self._save_regularly)
         self._save()
+        if self._recent.failures != self._saved_failures:
+            self._saved_failures = self._recent.failures
+            self._save_requests(_FAILURES)
 
     def _save(self) -> Snapshot:
         snapshot = self._take_snapshot()
+        self._write(_NUMBERS, vars(snapshot))
+        return snapshot
+
+    def _save_requests(self, question: bytes) -> None:
+        entries = self._recent.entries(failed=question == _FAILURES)
+        self._write(question, {"taken": time.monotonic(), "entries": entries})
+
+    def _write(self, question: bytes, answer: Json) -> None:
         draft = self._file.with_suffix(".draft")
         try:
-            draft.write_text(json.dumps(vars(snapshot)))
-            draft.replace(self._file)
+            draft.write_text(json.dumps(answer))
+            draft.replace(self._file.with_suffix(_SUFFIXES[question]))
         except OSError as error:
             if self._can_save:
                 logger.warning("Other workers will report old metrics for this one: %s", error)
             self._can_save = False
         else:
             self._can_save = True
-        return snapshot
 
 
-def _read(file: Path) -> Snapshot:
-    return Snapshot(**json.loads(file.read_bytes()))
+async def _ask(file: Path, question: bytes) -> tuple[Json, bool]:
+    """A worker's answer, and whether it lives. A dead or stalled one's last answer stands."""
+    asked = time.monotonic()
+    pause = 0.002
+    while _ring(file.with_suffix(".bell"), question):
+        await asyncio.sleep(pause)
+        answer = _read(file, question)
+        if answer.get("taken", 0) >= asked or time.monotonic() > asked + _PATIENCE:
+            return answer, True
+        pause = min(pause * 2, 0.1)
+    return _read(file, _NUMBERS if question == _NUMBERS else _FAILURES), False
 
 
-def _ring(bell: Path) -> bool:
+def _read(file: Path, question: bytes) -> Json:
+    try:
+        answer: Json = json.loads(file.with_suffix(_SUFFIXES[question]).read_bytes())
+    except FileNotFoundError:
+        return {}
+    return answer
+
+
+def _ring(bell: Path, question: bytes) -> bool:
     """Returns whether its worker lives."""
     try:
         with os.fdopen(os.open(bell, os.O_WRONLY | os.O_NONBLOCK), "wb", buffering=0) as pipe:
-            pipe.write(b"!")
+            pipe.write(question)
     except OSError as error:
         if error.errno in (errno.ENXIO, errno.ENOENT, errno.EPIPE):
             return False

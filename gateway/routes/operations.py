@@ -1,12 +1,16 @@
 """The routes for operators: health, metrics and `/admin`."""
 
+import json
 from functools import partial
 
-from gateway.core.errors import InvalidRequest, ModelNotFound
+from gateway.core.errors import InvalidRequest, ModelNotFound, NotFound
+from gateway.observe.logs import MAX_CLIENT_TEXT
 from gateway.observe.page import admin_page
 from gateway.pipeline.explaining import decode_any, explain
 from gateway.routes.call import HttpCall
 from gateway.routes.route import GET, POST, Route
+
+_LISTED = 1000
 
 
 async def _live(call: HttpCall) -> None:
@@ -40,6 +44,29 @@ async def _status(call: HttpCall) -> None:
     call.respond_json(await call.service.observer.overview())
 
 
+async def _requests(call: HttpCall) -> None:
+    query = call.query()
+    failed, limit = query.pop("failed", "false").lower(), query.pop("limit", str(_LISTED))
+    if query:
+        raise InvalidRequest("This route takes 'failed' and 'limit'.", param=next(iter(query)))
+    if failed not in ("true", "false", "1", "0"):
+        raise InvalidRequest("'failed' must be true or false.", param="failed")
+    if not (limit.isascii() and limit.isdigit() and len(limit) < 10):
+        raise InvalidRequest("'limit' must be a whole number.", param="limit")
+    entries = await call.service.observer.requests(failed in ("true", "1"))
+    call.respond(json.dumps({"data": entries[: int(limit)]}).encode())
+
+
+async def _request(call: HttpCall) -> None:
+    wanted = call.path_parameter("id")[:MAX_CLIENT_TEXT]
+    entries = await call.service.observer.requests(failed=False)
+    # A client may send one id twice. What it looks for is then the failure.
+    found = [entry for entry in entries if entry["id"] == wanted]
+    if not found:
+        raise NotFound(f"No request with the id '{wanted}' is among the recent ones.")
+    call.respond(json.dumps(min(found, key=lambda entry: not entry["error"])).encode())
+
+
 async def _explain(call: HttpCall) -> None:
     request = decode_any(await call.json(), call.query().get("api"), call.runtime.config.limits)
     call.respond_json(await explain(call.runtime, call.caller, request))
@@ -67,6 +94,8 @@ ROUTES = (
     _quiet("metrics", ("/metrics",), _metrics),
     _quiet("admin", ("/admin/", "/admin"), _page, needs="nothing"),
     _quiet("admin", ("/admin/status",), _status, needs="admin"),
+    _quiet("admin", ("/admin/requests",), _requests, needs="admin"),
+    _quiet("admin", ("/admin/requests/{id:path}",), _request, needs="admin"),
     _quiet("admin", ("/admin/explain",), _explain, methods=POST, needs="admin"),
     _quiet("admin", ("/admin/cache",), _clear_cache, methods=("DELETE",), needs="admin"),
 )

@@ -1,15 +1,18 @@
 """The admin page in headless Chromium."""
 
 import re
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.end_to_end.observe.watching import program
 from tests.support.asking import chat
+from tests.support.fleet import preferred
 from tests.support.process import wait_for
 from tests.support.redis import RedisServer
-from tests.support.replicas import HANG, ChatOnly, Fail, Gate, Think, TritonVllm, Vllm
+from tests.support.replicas import CUT, HANG, ChatOnly, Fail, Gate, Pause, Think, TritonVllm, Vllm
 
 pytestmark = pytest.mark.real
 
@@ -161,7 +164,11 @@ def test_a_key_is_asked_for_and_kept_for_the_tab(stage, visit, chat_only):
         page.get_by_label("Admin key").fill(key)
         page.get_by_role("button", name="Unlock").click()
 
-    for key, refusal in (("clé ✓", "not valid"), ("plain", "not an admin key")):
+    for key, refusal in (
+        ("clé ✓", "not valid"),
+        ("ops-\x017", "control character"),
+        ("plain", "not an admin key"),
+    ):
         enter(key)
         expect(page.locator("#refusal")).to_contain_text(refusal)
     assert chat_only.url not in page.content()
@@ -172,6 +179,9 @@ def test_a_key_is_asked_for_and_kept_for_the_tab(stage, visit, chat_only):
     expect(say(page, "Hi").locator(".content")).to_have_text("Hello world")
     gateway.wait_for_log(route="chat", key="ops")
     expect(visit(gateway).get_by_label("Admin key")).to_be_visible()
+    page.get_by_role("button", name="Sign out").click()
+    expect(page.get_by_label("Admin key")).to_be_visible()
+    assert chat_only.url not in page.content()
 
 
 def test_the_playground_streams_beside_the_exact_prompt(visit, gateway, triton):
@@ -240,3 +250,114 @@ def test_a_phone_needs_no_sideways_scrolling(visit, gateway):
     expect(page.locator("#pools")).to_contain_text("healthy")
     expect(say(page, "x" * 300).locator("small")).to_contain_text("stop")
     assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def is_on_the_first_screen(page, element):
+    box = element.bounding_box()
+    return box["y"] + box["height"] <= page.viewport_size["height"]
+
+
+def test_trouble_in_a_large_fleet_is_on_the_first_screen(stage, visit):
+    sound, dead = stage.start(Vllm()), Vllm()
+    long_name = "an-organisation/a-model-with-a-long-name"
+    models = {f"model-{number}": {"backends": [sound.url]} for number in range(29)}
+    gateway = stage.gateway({"models": models | {long_name: {"backends": [sound.url, dead.url]}}})
+    page = visit(gateway)
+    for width, height in ((1280, 720), (360, 740)):
+        page.set_viewport_size({"width": width, "height": height})
+        expect(page.locator("#state")).to_have_text("1 of 31 replicas down")
+        assert is_on_the_first_screen(page, page.locator("#notices .fault", has_text=dead.url))
+        expect(page.locator("#pools tbody").first).to_contain_text(long_name)
+        assert page.locator("#pools").evaluate("pools => pools.scrollWidth <= pools.clientWidth")
+    page.get_by_label("Only trouble").check()
+    expect(page.locator("#pools tbody")).to_have_count(1)
+    expect(page.locator("#pools td.bad")).to_contain_text(re.compile(r"\d\d:\d\d:\d\d"))
+    page.get_by_label("Only trouble").uncheck()
+    page.get_by_label("Filter").fill("model-2")
+    expect(page.locator("#pools tbody")).to_have_count(10)
+    sound.stop()
+    expect(page.locator("#state .bad")).to_have_text("30 of 30 models cannot answer")
+
+
+def test_failures_are_listed_and_looked_up(visit, gateway, chat_only):
+    page = visit(gateway)
+    chat_only.script(Fail(f"CUDA out of memory {MARKUP}"))
+    request_id = chat(gateway, MARKUP).headers["x-request-id"]
+    expect(page.locator("#failures summary").first).to_contain_text("CUDA out of memory")
+    page.get_by_label("Request id").fill(request_id)
+    page.get_by_role("button", name="Look up").click()
+    expect(page.locator("#found")).to_contain_text(f"1. {chat_only.url}, status 500")
+    expect(page.locator("#usage")).to_contain_text(MARKUP)
+
+
+def test_the_times_shown_are_those_of_the_answered_requests(stage, visit):
+    replica = stage.start(Vllm())
+    replica.always(Pause(1.1), "done")
+    gateway = stage.gateway({"models": {"m": {"backends": [replica.url]}}})
+    page = visit(gateway)
+    median = plot(page, "Request duration").locator("b").first
+    expect(median).to_have_text("–")
+    for _ in range(20):
+        chat(gateway, "absent")
+    answer = chat(gateway)
+    logged = gateway.wait_for_log(request_id=answer.headers["x-request-id"])["duration_ms"]
+    shown = wait_for(lambda: re.fullmatch(r"([\d.]+) s", median.inner_text()))
+    assert float(shown[1]) == pytest.approx(logged / 1000, rel=0.03)
+
+
+def test_tokens_show_while_a_stream_runs_and_an_absence_is_a_gap(stage, visit):
+    replica, gate = stage.start(Vllm()), Gate()
+    replica.script(*["word "] * 50, gate, "end")
+    gateway = stage.gateway({"models": {"m": {"backends": [replica.url]}}})
+    page = visit(gateway)
+    tokens, requests = (plot(page, f"{each} a second") for each in ("Tokens", "Requests"))
+    expect(tokens.locator("b").first).to_have_text("0")
+    with ThreadPoolExecutor() as threads:
+        threads.submit(chat, gateway, stream=True)
+        expect(tokens.locator("b").first).to_have_text(re.compile("[1-9]"))
+        gate.open()
+    expect(requests.locator("b").first).to_have_text("0")
+
+    hide = (
+        "hidden => Object.defineProperty(document, 'hidden', {value: hidden, configurable: true})"
+    )
+    page.evaluate(f"({hide})(true); document.dispatchEvent(new Event('visibilitychange'))")
+    time.sleep(1.5)
+    for _ in range(20):
+        chat(gateway)
+    page.evaluate(f"({hide})(false); document.dispatchEvent(new Event('visibilitychange'))")
+    expect(requests.locator("path.line")).to_have_count(2)
+    assert requests.locator("b").first.inner_text() == "0"
+    gateway.kill()
+    gateway.start()
+    expect(requests.locator("path.line")).to_have_count(3)
+    assert requests.locator("b").first.inner_text() == "0"
+
+
+def test_the_playground_tells_what_happened_to_each_turn(stage, visit):
+    first, second, gate = stage.start(TritonVllm()), stage.start(TritonVllm()), Gate()
+    thinker = stage.start(ChatOnly())
+    raw = {"backends": [preferred(first), second.url], "tokenizer": stage.tokenizer()}
+    gateway = stage.gateway({"models": {"m": raw, "thinker": {"backends": [thinker.url]}}})
+    page = visit(gateway)
+    first.script("Bon", gate, CUT)
+    second.script("jour")
+    page.get_by_label("Message").fill("Hello")
+    page.get_by_role("button", name="Send").dblclick()
+    turn = page.locator(".turn").last
+    expect(turn.locator(".content")).to_have_text("Bon")
+    gate.open()
+    expect(turn.locator("small")).to_contain_text(f"{first.url} (failed) → {second.url}")
+    expect(turn.locator("small")).to_contain_text(gateway.wait_for_log(route="chat")["request_id"])
+    assert (turn.locator(".content").inner_text(), len(first.requests)) == ("Bonjour", 1)
+
+    page.get_by_role("button", name="New chat").click()
+    page.get_by_label("Model", exact=True).select_option("thinker")
+    thinker.script(Think("Hm"))
+    for text in ("One", "Two"):
+        expect(say(page, text).locator("small")).to_contain_text("stop")
+        expect(page.get_by_role("button", name="Send")).to_be_visible()
+    assert [
+        message.get("reasoning_content") or message["content"]
+        for message in thinker.last.json["messages"]
+    ] == ["One", "Hm", "Two"]

@@ -2,18 +2,21 @@
 
 import base64
 import hashlib
-import re
 from importlib.resources import files
+
+# They are joined into one module, in this order.
+_SCRIPTS = ("common", "plots", "fleet", "requests", "playground", "status")
 
 
 def admin_page() -> tuple[bytes, dict[str, str]]:
     """The HTML and its headers."""
-    # Read as text, which mends CRLF as a browser does before it checks the hashes.
-    html = files("gateway.observe").joinpath("admin.html").read_text("utf-8")
+    style, script = _read("style.css"), "\n".join(_read(f"{name}.js") for name in _SCRIPTS)
+    html = _read("index.html").replace("</style>", f"{style}</style>")
+    html = html.replace("</script>", f"{script}</script>")
     policy = (
         "default-src 'none'",
-        f"script-src {_hashes(html, 'script')}",
-        f"style-src {_hashes(html, 'style')}",
+        f"script-src {_hash(script)}",
+        f"style-src {_hash(style)}",
         "connect-src 'self'",
         "img-src data:",
         "base-uri 'none'",
@@ -31,7 +34,10 @@ def admin_page() -> tuple[bytes, dict[str, str]]:
     }
 
 
-def _hashes(html: str, tag: str) -> str:
-    blocks = re.findall(f"<{tag}[^>]*>(.*?)</{tag}>", html, re.DOTALL)
-    digests = (hashlib.sha256(block.encode()).digest() for block in blocks)
-    return " ".join(f"'sha256-{base64.b64encode(digest).decode()}'" for digest in digests)
+def _read(name: str) -> str:
+    # As text, which mends CRLF as a browser does before it checks the hashes.
+    return files(__name__).joinpath(name).read_text("utf-8")
+
+
+def _hash(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
