@@ -22,7 +22,6 @@ class Runtime:
     def __init__(self, config: Config, state: State | None = None) -> None:
         self.config = config
         self.state = state or State()
-        self._owns_state = state is None
         self._storage = storage = self.state.storage(config)
         self.redis, self.cache = storage.redis, storage.cache
         # This can fail, so it comes before anything in the state changes.
@@ -35,17 +34,24 @@ class Runtime:
         }
         self.catalog = Catalog(self.models, config.aliases)
 
+    @staticmethod
+    async def build(config: Config, state: State | None = None) -> "Runtime":
+        """The runtime of a config, with the models that its `discover` servers hold."""
+        state = state or State()
+        await state.discovery.follow(config)
+        return Runtime(state.discovery.complete(config), state)
+
     async def start(self, known_files: Iterable[ModelFiles] = ()) -> None:
         """Begin probing and loading, which go on in the background."""
         for model in self.models.values():
             model.start(known_files)
         await self._storage.start()
 
-    async def close(self) -> None:
-        """Stop probing and loading. Requests under way go on."""
+    async def close(self, *, reloading: bool = False) -> None:
+        """Stop probing and loading; unless `reloading`, close the state too. Requests go on."""
         await asyncio.gather(*(model.close() for model in self.models.values()))
         await self.transport.close()
-        if self._owns_state:
+        if not reloading:
             await self.state.retain(None)
 
     @property
@@ -64,5 +70,6 @@ class Runtime:
         return {
             "redis": self.redis.status(),
             "cache": self.cache.status(),
+            "discover": self.state.discovery.status(),
             "models": {name: model.status() for name, model in self.models.items()},
         }

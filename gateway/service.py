@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import asdict
@@ -12,9 +13,12 @@ from gateway.config.schema import Config
 from gateway.config.watching import ConfigWatcher
 from gateway.core.parameters import Json
 from gateway.loader import Loader
+from gateway.models.discovery import PROBING
 from gateway.observe.observer import Observer
 from gateway.runtime import Runtime
 from gateway.state import State
+
+logger = logging.getLogger(__name__)
 
 # A reload waits this long for model files, so that an edited template applies with it.
 _LOADING_PATIENCE = 0.5
@@ -50,22 +54,24 @@ class Service:
         )
         self._version = version("inference-gateway")
         self._was_probed = False
+        self._swapping = asyncio.Lock()
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        self.runtime = Runtime(self.config, self._state)
+        self.runtime = await Runtime.build(self.config, self._state)
         await self.runtime.start(self._loader.files)
         await self.observer.start()
-        watching = asyncio.create_task(self._watcher.run()) if self._watcher else None
+        self.observer.configure(self.runtime.config)
+        tasks = [asyncio.create_task(self._keep_discovering())]
+        tasks += [asyncio.create_task(self._watcher.run())] if self._watcher else []
         try:
             yield
         finally:
-            if watching:
-                watching.cancel()
-                await asyncio.wait([watching])
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
             await self.observer.close()
             await self.runtime.close()
-            await self._state.retain(None)
 
     @property
     def ready(self) -> bool:
@@ -87,18 +93,33 @@ class Service:
         unedited: Json = {"reloads": 0, "failures": 0, "error": None, "needs_restart": []}
         return {"path": None, "loaded_at": self.started_at, "digest": None} | unedited
 
+    async def _keep_discovering(self) -> None:
+        """Swap in another runtime whenever the servers in `discover` hold other models."""
+        while True:
+            await asyncio.sleep(PROBING.interval)
+            try:
+                if await self._state.discovery.refresh(self.runtime.transport):
+                    async with self._swapping:
+                        await self._swap(self.config)
+            except Exception:
+                logger.exception("Following the servers in `discover` failed.")
+
     async def _apply(self, config: Config) -> None:
+        async with self._swapping:
+            await self._swap(config)
+        if self._on_reload:
+            self._on_reload(config)
+
+    async def _swap(self, config: Config) -> None:
         old = self.runtime
         self._was_probed = self._was_probed or old.probed
-        new = Runtime(config, self._state)
+        new = await Runtime.build(config, self._state)
         try:
             await new.start(self._loader.files)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(new.until_loaded(), _LOADING_PATIENCE)
         finally:
             self.config, self.runtime = config, new
-            await old.close()
-            await self._state.retain(config)
-        self.observer.configure(config)
-        if self._on_reload:
-            self._on_reload(config)
+            await old.close(reloading=True)
+            await self._state.retain(new.config)
+        self.observer.configure(new.config)

@@ -7,6 +7,7 @@ from gateway.access import Meter
 from gateway.cache import Cache
 from gateway.config.cache import RedisConfig
 from gateway.config.schema import Config
+from gateway.models.discovery import Discovery
 from gateway.models.model import ModelState
 from gateway.observe.metrics import Metrics
 from gateway.shared.redis import RedisLink
@@ -42,6 +43,7 @@ class State:
         self.run_folder = run_folder
         self.metrics = metrics or Metrics()
         self.meters: dict[str, Meter] = {}  # What each key has used, by its name.
+        self.discovery = Discovery()
         self._models: dict[str, ModelState] = {}
         self._storages: list[Storage] = []  # Two while a reload moves to another Redis.
 

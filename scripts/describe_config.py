@@ -111,8 +111,11 @@ def _default(field: Schema) -> Any:
 
 
 def reference() -> Iterator[str]:
-    places = {section.__name__: place for place, section in sections(Config)}
+    first: dict[type, str] = {}  # A section that is used twice is described once.
     for place, section in sections(Config):
+        first.setdefault(section, place)
+    places = {section.__name__: place for section, place in first.items()}
+    for section, place in first.items():
         schema = section.model_json_schema()
         yield f"\n### `{place}`\n" if place else "\n### The top level\n"
         yield "| Setting | Value | Default | Meaning |"

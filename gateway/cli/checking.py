@@ -47,14 +47,22 @@ def _keys(config: Config) -> Iterator[Finding]:
 
 
 async def _find(config: Config, offline: bool) -> dict[str, list[Finding]]:
-    runtime = Runtime(config)
+    runtime = Runtime(config) if offline else await Runtime.build(config)
     try:
         works = {f"Model {name}": _model(model, offline) for name, model in runtime.models.items()}
         if runtime.redis.configured and not offline:
             works["Redis"] = _redis(runtime.redis)
-        return dict(zip(works, await asyncio.gather(*works.values()), strict=True))
+        found = dict(zip(works, await asyncio.gather(*works.values()), strict=True))
+        servers = [_discovered(**server) for server in runtime.state.discovery.status()]
+        return ({"Discovery": servers} if servers else {}) | found
     finally:
         await runtime.close()
+
+
+def _discovered(url: str, models: list[str], error: str | None) -> Finding:
+    if error:
+        return "fault", f"{url}: {error}"
+    return "ok", f"{url} holds {', '.join(models) or 'no model'}."
 
 
 async def _redis(link: RedisLink) -> list[Finding]:

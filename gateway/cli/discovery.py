@@ -1,6 +1,7 @@
-"""`gateway serve --backend`: a config made from what the servers say they hold."""
+"""`gateway serve --backend`: a config that serves whatever some servers hold."""
 
 import asyncio
+from typing import Any
 
 import click
 
@@ -16,23 +17,32 @@ _TIMEOUT = 5.0
 _PAUSE = 0.5
 
 
+class _BackendsConfig(Config):
+    """A config without a file, whose discovered models get the settings of the command line."""
+
+    model_settings: dict[str, Any]
+
+    @property
+    def discovered_settings(self) -> dict[str, Any]:
+        return self.model_settings
+
+
 def config_for_backends(urls: tuple[str, ...], tokenizer: str | None, loader: Loader) -> Config:
+    """Returns once every server has answered."""
     bases = list(dict.fromkeys(_base_url(url) for url in urls))
-    holders: dict[str, list[str]] = {}
-    for url, names in zip(bases, asyncio.run(_ask_all(bases)), strict=True):
-        for name in names:
-            holders.setdefault(name, []).append(url)
-    if not holders:
-        raise click.ClickException(f"No model is loaded on {', '.join(bases)}.")
     settings = {"tokenizer": _literal(tokenizer)} if tokenizer else {}
-    models = {name: {"backends": held, **settings} for name, held in holders.items()}
     try:
-        config = parse_config({"models": models})
+        sample = parse_config(
+            {"models": {"any": {"backends": list(map(_literal, bases)), **settings}}}
+        )
     except ConfigError as error:
         raise click.ClickException(error.faults[0].message) from None
-    for _, message in loader.faults(config):
+    for _, message in loader.faults(sample):
         raise click.BadParameter(message, param_hint="--tokenizer")
-    return config
+    asyncio.run(_ask_all(bases))
+    model = sample.models["any"]
+    checked = {name: getattr(model, name) for name in settings}
+    return _BackendsConfig(discover=model.backends, model_settings=checked)
 
 
 def _literal(text: str) -> str:

@@ -44,7 +44,8 @@ async def _explain(config: Config, caller: Caller, request: TextRequest) -> Json
     # Only the model in question is probed and loaded, unless the name may be an adapter's.
     named = config.models.get(request.model)
     models = {request.model: named} if named else config.models
-    runtime = Runtime(config.model_copy(update={"models": models, "redis": RedisConfig()}))
+    needed = {"models": models, "discover": [] if named else config.discover}
+    runtime = await Runtime.build(config.model_copy(update=needed | {"redis": RedisConfig()}))
     await runtime.start()
     try:
         await runtime.until_probed()

@@ -138,9 +138,12 @@ def _model_names(data: object) -> Iterator[Fault]:
         for name in names:
             if not name.strip() or not name.isprintable():
                 yield Fault((section, name), "expected a model name of printable characters")
+    for path, _ in find(data, "discover.#.model", str):
+        yield Fault(path, "each model keeps its own name here; to serve only one, use `models`")
+    discovers = any(find(data, "discover", str)) or any(find(data, "discover.#", object))
     for path, name in _model_references(data):
         known = models + aliases if path[0] == "keys" else models
-        if name not in known:
+        if name not in known and not discovers:
             advice = did_you_mean(name, known) or "; expected a name from `models`"
             yield Fault(path, f"no model is called {name!r}{advice}")
         elif path[:2] == ("models", name):
@@ -210,7 +213,8 @@ def _replicas(data: object) -> Iterator[Fault]:
 
 
 def _headers(data: object) -> Iterator[Fault]:
-    for replica_path, replica in find(data, "models.*.backends.#", dict):
+    replicas = (*find(data, "models.*.backends.#", dict), *find(data, "discover.#", dict))
+    for replica_path, replica in replicas:
         for pattern in ("api_key", "headers.*"):
             for path, value in find(replica, pattern, str, replica_path):
                 if not _fits_header(value):

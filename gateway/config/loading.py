@@ -69,7 +69,12 @@ def _validate(
     faults = list(cross_check(data, files, revoking))
     for path, defaults in find(data, "models.*.defaults", dict):
         faults += settle_defaults(defaults, path)
-    if source and isinstance(data, dict) and data.get("models", {}) == {}:
+    if (
+        source
+        and isinstance(data, dict)
+        and data.get("models", {}) == {}
+        and not data.get("discover")
+    ):
         faults.append(Fault(("models",), "expected at least one model"))
 
     config = None

@@ -64,6 +64,13 @@ class ReplicaConfig(Section):
     def _from_url(cls, value: object) -> object:
         return {"url": value} if isinstance(value, str) else value
 
+    def request_headers(self) -> tuple[tuple[str, str], ...]:
+        """What goes with every request to it, secrets included."""
+        headers = {name.lower(): value.get_secret_value() for name, value in self.headers.items()}
+        if self.api_key and (key := self.api_key.get_secret_value()):
+            headers.setdefault("authorization", f"Bearer {key}")
+        return tuple(headers.items())
+
 
 class Timeouts(Section):
     connect: Duration = 2

@@ -1,12 +1,12 @@
 """The whole of `config.yaml`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from gateway.config.cache import CacheConfig, RedisConfig
 from gateway.config.keys import KeyConfig
-from gateway.config.models import ModelConfig
+from gateway.config.models import ModelConfig, ReplicaConfig
 from gateway.config.observe import LogConfig, TracingConfig
 from gateway.config.values import (
     Count,
@@ -125,3 +125,13 @@ class Config(Section):
     """The models, by the name that clients use."""
     aliases: dict[str, Alias] = {}
     """Other names, or patterns with `*`: each for a model, or for several with their weights."""
+    discover: Annotated[
+        list[ReplicaConfig],
+        BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    ] = []
+    """Servers all of whose models are served, as they come and go. A configured model wins."""
+
+    @property
+    def discovered_settings(self) -> dict[str, Any]:
+        """The settings of a discovered model, which only `serve --backend` can give."""
+        return {}

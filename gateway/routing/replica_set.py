@@ -189,11 +189,8 @@ class ReplicaSet:
     def _enrol(
         self, name: str, backend: ReplicaConfig, address: str | None, old: Replica | None
     ) -> Replica:
-        headers = {key.lower(): value.get_secret_value() for key, value in backend.headers.items()}
-        if backend.api_key and (key := backend.api_key.get_secret_value()):
-            headers.setdefault("authorization", f"Bearer {key}")
         endpoint = Endpoint(
-            backend.url, address, tuple(headers.items()), self._config.timeouts.connect
+            backend.url, address, backend.request_headers(), self._config.timeouts.connect
         )
         stats = self._state.stats.setdefault(name, ReplicaStats())
         health = Health(f"Replica {name} of '{self._state.name}'", stats, self._state.latency)
