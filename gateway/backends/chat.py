@@ -37,6 +37,8 @@ class ChatBackend(OpenAIBackend):
             body["reasoning_effort"] = "none"
         if engine.needs_tool_type and any("type" not in tool for tool in body.get("tools") or ()):
             body["tools"] = [{"type": "function", **tool} for tool in body["tools"]]
+        if engine.ignores_named_choice and isinstance(body.get("tool_choice"), dict):
+            _require_only_the_named_tool(body)
         if engine.schema_as_value and "value" not in (body.get("response_format") or ()):
             _schema_as_value(body)
         last = (body.get("messages") or [{}])[-1] if engine.repeats_prefill else {}
@@ -51,6 +53,12 @@ class ChatBackend(OpenAIBackend):
 def _thinking_is_off(fields: Json) -> bool:
     switches = fields.get("chat_template_kwargs") or {}
     return switches.get("enable_thinking", switches.get("thinking")) is False
+
+
+def _require_only_the_named_tool(body: Json) -> None:
+    name = body["tool_choice"]["function"]["name"]
+    tools = [tool for tool in body.get("tools") or () if tool["function"]["name"] == name]
+    body.update(tools=tools, tool_choice="required", parallel_tool_calls=False)
 
 
 def _schema_as_value(body: Json) -> None:

@@ -41,7 +41,7 @@ class CompletionsBackend(OpenAIBackend):
         return super().screen(job)
 
     def _screen_guide(self, job: BackendRequest) -> None:
-        name = job.templating.guided_by if job.templating else "response_format"
+        name = "response_format"
         relayed_blindly = job.api == self.api and self.engine.unknown
         if not self.engine.guided_by and not relayed_blindly:
             raise refusal(name, "the replica has no guided decoding that we know of (see `engine`)")

@@ -21,8 +21,6 @@ class Templating:
     images: list[str]
     # Tool and reasoning markers that must not be stripped from the output.
     kept_markers: tuple[str, ...]
-    # The client's field that `response_format` stands for, to name in a refusal.
-    guided_by: str = "response_format"
     # The prompt's length, if it ends by opening a turn. A longer prompt continues that turn.
     opens_turn_at: int | None = None
 

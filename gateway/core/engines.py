@@ -160,6 +160,8 @@ class Engine:
     repeats_prefill: bool = False
     continuation: Continuation | None = None
     needs_tool_type: bool = False
+    # Whether it takes a named `tool_choice` for `auto`, although it heeds `required`.
+    ignores_named_choice: bool = False
     # Whether it takes a schema only as `response_format: {type: json, value: SCHEMA}`.
     schema_as_value: bool = False
     # Whether it tokenises the rendered template with special tokens added, such as a BOS.
@@ -291,6 +293,7 @@ ENGINES: dict[str, Engine] = {
         repeats_prefill=True,
         continuation=Continuation(reasoning="open", prompt_page="/apply-template"),
         needs_tool_type=True,
+        ignores_named_choice=True,
         chat_adds_special_tokens=True,
         zero_logprobs_is_none=True,
         guided_by="json_schema",

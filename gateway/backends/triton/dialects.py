@@ -145,9 +145,9 @@ def _guide(job: BackendRequest) -> tuple[str, Json] | None:
     if fields.keys().isdisjoint(_GUIDES):
         return None
     if is_guided(fields):
-        name = job.templating.guided_by if job.templating else "response_format"
-        schema = json_schema(fields["response_format"], name)
-        guides.append((name, {"json_object": True} if schema is None else {"json": schema}))
+        schema = json_schema(fields["response_format"], "response_format")
+        guide = {"json_object": True} if schema is None else {"json": schema}
+        guides.append(("response_format", guide))
     for name in _GUIDES[1:]:
         if value := fields.get(name):
             kind = name.removeprefix("guided_")

@@ -33,16 +33,6 @@ class Block:
         before = tail.removesuffix(prefill).rstrip()
         return prefill.startswith(self.start) or before.endswith(self.start)
 
-    def skip_to_answer(self, prompt: str, prefill: str) -> str:
-        suffix = ""
-        if self.is_open(prompt, prefill):
-            suffix = f"\n{self.end}\n\n" if prompt.endswith("\n") else self.end
-        elif prefill:
-            return ""
-        if self.wrappers and self.always_wraps and not prompt.endswith(self.wrappers[0]):
-            suffix += self.wrappers[0]
-        return suffix
-
 
 @dataclass(frozen=True, slots=True)
 class Channels:
@@ -74,9 +64,6 @@ class Channels:
     @property
     def markers(self) -> tuple[str, ...]:
         return (self.start, self.channel, self.constraint, self.body, *self.ends)
-
-    def skip_to_answer(self, prompt: str, prefill: str) -> str:
-        return "" if prefill or prompt.endswith(self.body) else self.answer_header
 
 
 @dataclass(frozen=True, slots=True)
