@@ -85,6 +85,13 @@ function showPools() {
   patch($("pools"), pools.length ? html("table", {}, head, pools) : fleet.length ? "Nothing matches." : "There is no model.");
 }
 
+function faultOf(model) {
+  const [first, ...others] = model.replicas.filter(isDown);
+  if (model.error || !first) return model.error ?? "has no replica in service.";
+  const more = others.length ? ` and ${whole(others.length)} more` : "";
+  return `${first.name}${more}: ${first.state} since ${when(first.since * 1000)}. ${first.last_error ?? ""}`;
+}
+
 // Returns the alarm, if anything is down.
 function showFleet(models) {
   fleet = Object.entries(models);
@@ -95,12 +102,9 @@ function showFleet(models) {
   if (!troubled.length) return null;
   const dead = troubled.filter(([, model]) => isDead(model)).length;
   const down = `${whole(sum(troubled.map(([, model]) => model.replicas.filter(isDown).length)))} of ${counted(replicas, "replica")} down`;
-  const faults = troubled.flatMap(([name, model]) => (model.error || !model.replicas.some(isDown)
-    ? [[name, model.error ?? "It has no replica in service."]]
-    : model.replicas.filter(isDown).map((replica) =>
-      [name, `${replica.name} is ${replica.state} since ${when(replica.since * 1000)}. ${replica.last_error ?? ""}`])));
-  const lines = faults.slice(0, FAULTS_LISTED).map(([name, text]) => html("p", { class: "fault", title: text }, html("b", {}, name), ` ${text}`));
-  if (faults.length > FAULTS_LISTED) lines.push(styled("p", "fault", `And ${whole(faults.length - FAULTS_LISTED)} more, which "Only trouble" lists.`));
+  const lines = troubled.slice(0, FAULTS_LISTED).map(([name, model]) =>
+    styled("p", "fault", html("b", {}, name), ` ${faultOf(model)}`));
+  if (troubled.length > FAULTS_LISTED) lines.push(styled("p", "fault", `And ${whole(troubled.length - FAULTS_LISTED)} more, which "Only trouble" lists.`));
   const unserved = `${whole(dead)} of ${counted(fleet.length, "model")} cannot answer`;
   return dead ? { style: "bad", state: unserved, title: `${unserved}, and ${down}`, lines } : { style: "warn", state: down, title: down, lines };
 }

@@ -66,10 +66,11 @@ def chat_only(module_stage):
 @pytest.fixture(scope="module")
 def gateway(module_stage, triton, chat_only):
     smol = {"backends": [triton.url], "tokenizer": module_stage.tokenizer()}
+    both = [{"url": replica.url, "model": replica.model} for replica in (triton, chat_only)]
     models = {
         "m": smol,
         MARKUP: {"backends": [chat_only.url]},
-        "mixed": smol | {"backends": [triton.url, chat_only.url], "cache": {"mode": "always"}},
+        "mixed": smol | {"backends": both, "cache": {"mode": "always"}},
         "backed": smol | {"fallback": [MARKUP]},
     }
     return module_stage.gateway({"models": models})
