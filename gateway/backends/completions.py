@@ -9,7 +9,7 @@ from gateway.backends.openai import OpenAIBackend, OpenAIDecoder
 from gateway.backends.screening import is_guided, json_schema, refusal
 from gateway.core.backend import BackendRequest, EncodedRequest, Templating
 from gateway.core.capabilities import Capabilities
-from gateway.core.errors import Unsupported
+from gateway.core.errors import UnreadableAttachment, Unsupported
 from gateway.core.events import LOWEST_LOGPROB, Event, Text
 from gateway.core.parameters import Json
 
@@ -35,7 +35,7 @@ class CompletionsBackend(OpenAIBackend):
                 param="messages",
             )
         if templating and templating.images:
-            raise Unsupported("A completions route cannot take images.", param="messages")
+            raise UnreadableAttachment("A completions route cannot take images.", param="messages")
         if "response_format" in job.fields and is_guided(job.fields):
             self._screen_guide(job)
         return super().screen(job)

@@ -15,6 +15,7 @@ from gateway.core.errors import (
     ReplicaBusy,
     ReplicaError,
     ReplicaLoading,
+    UnreadableAttachment,
     Unsupported,
 )
 from gateway.core.parameters import Json
@@ -42,6 +43,10 @@ _NO_TEMPLATE = _any_of(
     r"default chat template|provide a chat template",
     r"no chat template|tokenizer\.chat_template is not set",
 )
+_TEXT_ONLY = _any_of(
+    r"is not a multimodal model|at most 0 (image|audio|video)|(image|audio) input is not supported",
+    r"does not support (image input|vision|multimodal)",
+)
 _UNKNOWN_MODEL = _any_of(
     r"unknown (model|lora)|model\b.{0,300}(does not exist|not found)|has never been loaded"
 )
@@ -66,7 +71,7 @@ _TRITON_MISTAKE = _any_of(
     r"must be (in|at least|non-negative|greater|less|between|an? |positive)",
     r"invalid (arg|value|param|request|input|json|schema)|cannot be empty|validation ?error",
     r"grammar error|(sample|more than \d+) logprobs|out-of-vocab",
-    r"cannot identify image|is not a multimodal model",
+    r"cannot identify image",
 )
 # What Triton's Python backend and TensorRT-LLM's C++ put after a message.
 _STACK = re.compile(r"\s+At:\n.*| \(\S+\.(?:cpp|cu|h):\d+\).*", re.DOTALL)
@@ -111,7 +116,8 @@ def openai_failure(status: int, body: bytes) -> GatewayError:
     if status == 400 and _NO_TEMPLATE.search(message):
         return NoChatTemplate(message, param="messages")
     if status in (400, 413, 415, 422, 501) or _MISTAKE_UNDER_500.search(message):
-        mistake = InvalidRequest(message, param=_param(error))
+        kind = UnreadableAttachment if _TEXT_ONLY.search(message) else InvalidRequest
+        mistake = kind(message, param=_param(error))
         mistake.code = error["code"] if isinstance(error.get("code"), str) else None
         return mistake
     if status in (429, 503):
@@ -141,6 +147,8 @@ def triton_failure(status: int, body: bytes) -> GatewayError:
     message = _message(error, body)
     if _OVERFLOW.search(message):
         return ContextOverflow(message)
+    if _TEXT_ONLY.search(message):
+        return UnreadableAttachment(message)
     if "GuidedDecoder is not setup" in message:
         return Unsupported(f"This model cannot constrain its output: {NO_GUIDED_DECODER}.")
     if "'NoneType' object has no attribute 'lora_name'" in message:

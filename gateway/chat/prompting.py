@@ -78,7 +78,9 @@ class Prompter:
         prompt = ChatPrompt(text, templating, plan, may_reason, dropped=rendered.dropped)
         if asked:
             prompt.consumed = asked.fields
-            if may_reason and not asked.enabled and not self.thinking.can_switch_off:
+            if not asked.enabled and self.thinking.can_switch_off:
+                prompt.may_reason = False
+            elif not asked.enabled and may_reason:
                 prompt.dropped += (asked.switched_by,)
         return prompt
 

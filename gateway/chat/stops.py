@@ -17,7 +17,7 @@ class StopMatcher:
     `stops` are the client's, and are reported; `end_tokens` are the template's, and never shown.
     """
 
-    __slots__ = ("_all", "_beginning", "_held", "_include", "_stopped", "_stops")
+    __slots__ = ("_all", "_beginning", "_held", "_include", "_stops", "stopped")
 
     def __init__(self, stops: list[str], end_tokens: tuple[str, ...], include: bool) -> None:
         self._stops = stops
@@ -25,12 +25,12 @@ class StopMatcher:
         self._beginning = _beginnings(self._all).search
         self._include = include
         self._held = ""
-        self._stopped = False
+        self.stopped = False
 
     def feed(self, events: list[Event]) -> list[Event]:
         passed: list[Event] = []
         for event in events:
-            if self._stopped:
+            if self.stopped:
                 break
             if type(event) is Text and (self._held or self._beginning(event.text)):
                 self._match(event.choice, self._held + event.text, passed)
@@ -54,7 +54,7 @@ class StopMatcher:
         if text := text[: end if is_clients and self._include else start]:
             passed.append(Text(choice, text))
         passed.append(Finish(choice, "stop", stop if is_clients else None))
-        self._stopped = True
+        self.stopped = True
 
     def _unfinished_stop(self, text: str) -> int:
         start = max(0, len(text) - max(map(len, self._all)) + 1)
@@ -86,11 +86,11 @@ class AnswerStops(StopMatcher):
     def feed(self, events: list[Event]) -> list[Event]:
         passed: list[Event] = []
         for event in events:
-            if type(event) is CallStart and not self._stopped:
+            if type(event) is CallStart and not self.stopped:
                 if self._held:
                     passed.append(Text(event.choice, self._held))
                 self._held, self._called = "", True
             passed += super().feed([event])
-        if self._stopped and self._called and passed and type(last := passed[-1]) is Finish:
+        if self.stopped and self._called and passed and type(last := passed[-1]) is Finish:
             passed[-1] = Finish(last.choice, "tool_calls", last.matched)
         return passed

@@ -1,7 +1,8 @@
 """One model's answer to one request: fanned out where need be, and resumed where it breaks."""
 
+from gateway.core.attachments import with_notes
 from gateway.core.concurrency import all_or_first_error
-from gateway.core.errors import ReplicaError, Unavailable
+from gateway.core.errors import ReplicaError, Unavailable, UnreadableAttachment
 from gateway.core.events import Backpressure, Event, Sink
 from gateway.core.requests import TextRequest
 from gateway.core.stats import GenerationStats
@@ -36,11 +37,14 @@ class Generation:
     ) -> None:
         self.context = context
         self.stats = stats
-        self.usage = UsageSum()
         self.committed = False  # Whether the sink has had anything.
-        self._request = request
         self._sink = sink
-        self._whole = Translation(context.target, request)
+        self._begin(request)
+
+    def _begin(self, request: TextRequest) -> None:
+        self.usage = UsageSum()
+        self._request = request
+        self._whole = Translation(self.context.target, request)
         self._singles: dict[int, Translation] = {}
         self._prompts = request.prompt_count
         self._choices = [Choice(index) for index in range(request.n * self._prompts)]
@@ -49,6 +53,19 @@ class Generation:
     async def run(self) -> None:
         """Return once the sink has the whole answer."""
         self.stats.progress = self._progress
+        try:
+            await self._generate()
+        except UnreadableAttachment:
+            # Only now, because another replica of the pool might have taken it.
+            request = self._request
+            noted = request.kind == "chat" and not self.committed and with_notes(request.fields)
+            if not noted:
+                raise
+            self._begin(request.with_fields(noted[0]))
+            self.stats.note_dropped(noted[1])
+            await self._generate()
+
+    async def _generate(self) -> None:
         groups = await self.plan()
         if len(groups) == 1:
             await self._run(groups[0])

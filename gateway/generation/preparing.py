@@ -6,7 +6,7 @@ from gateway.backends.screening import drop_or_refuse, refusal
 from gateway.chat.guiding import GUIDE_FIELDS, demands_of
 from gateway.chat.prompting import ChatPrompt
 from gateway.chat.repairs import for_unseen_template
-from gateway.chat.stops import StopMatcher
+from gateway.chat.stops import AnswerStops, StopMatcher
 from gateway.chat.template import RenderTooSlow
 from gateway.core.backend import Backend, BackendRequest
 from gateway.core.concurrency import LARGE
@@ -80,9 +80,12 @@ class Translation:
     ) -> list[Stage]:
         """What one choice's events pass through. `parser` replaces the one for a plain answer."""
         stages: list[Stage] = []
-        fields = self.request.fields
+        fields, is_plain = self.request.fields, parser is None
         if prepared.backend.kind == "completion" and not prepared.job.fields.get("echo"):
-            stops, end_tokens = self.request.stop, self._end_tokens() if prepared.chat else ()
+            stops, end_tokens = (
+                self._raw_stops(prepared),
+                self._end_tokens() if prepared.chat else (),
+            )
             if prepared.job.templating and not prepared.chat:
                 end_tokens = infill_ends(self.model.files)
             if stops or end_tokens:
@@ -94,9 +97,17 @@ class Translation:
             parser = parser or prepared.chat.plan.parser(prepared.chat.text, choice)
         if parser:
             stages.append(parser)
+        if is_plain and (last := self.answer_stops(prepared)):
+            stages.append(last)
         if prepared.echo:
             stages.append(Echo(choice, prepared.echo))
         return stages
+
+    def answer_stops(self, prepared: PreparedRequest) -> AnswerStops | None:
+        """The last stage, if the client has stop strings and the model may reason first."""
+        if prepared.chat and (stops := prepared.chat.answer_stops(self.request.stop)):
+            return AnswerStops(stops, bool(self.request.fields.get("include_stop_str_in_output")))
+        return None
 
     def chat_prompt(self) -> ChatPrompt:
         if self._chat is None:
@@ -144,6 +155,8 @@ class Translation:
             self._chat_as_prompt(prepared)
         elif request.options.reshapes_history:
             job.fields = job.fields | {"messages": for_unseen_template(request.messages)}
+            if self.model.prompter and (effort := job.fields.get("reasoning_effort")):
+                job.fields["reasoning_effort"] = self.model.prompter.thinking.effort(effort)
         fit_context(self.model, request, prepared, self.chat_prompt)
         if request.kind == "completion" and backend.kind == "chat":
             self._prompt_as_chat(prepared)
@@ -182,10 +195,15 @@ class Translation:
         job.templating = chat.templating
         job.fields = fields = {n: value for n, value in given.items() if n not in _CONSUMED}
         fields["prompt"] = chat.text
-        if stops := [*self.request.stop, *self._end_tokens()]:
+        for name in chat.consumed:
+            del fields[name]
+        prepared.dropped += chat.dropped
+        raw_stops, is_triton = self._raw_stops(prepared), prepared.backend.api == "triton"
+        if stops := [*raw_stops, *self._end_tokens()]:
             fields["stop"] = stops
-        names_stop = self.request.options.names_stop and self.request.stop
-        if names_stop and prepared.backend.api == "triton":
+        if len(raw_stops) < len(self.request.stop) and not is_triton:
+            job.stream = True  # So that we can stop the replica. Triton sends a stream anyway.
+        if self.request.options.names_stop and raw_stops and is_triton:
             # Triton tells which stop string matched only by leaving it in the text.
             fields["include_stop_str_in_output"] = True
         if given.get("logprobs"):
@@ -241,6 +259,13 @@ class Translation:
         if self.model.tokenizer is None:
             raise refusal("echo", "there is no `tokenizer` to turn the token ids into text")
         return self.model.tokenizer.decode(prompt)
+
+    def _raw_stops(self, prepared: PreparedRequest) -> list[str]:
+        """The client's stop strings that apply to all of the model's text."""
+        stops = self.request.stop
+        if stops and prepared.chat and (later := prepared.chat.answer_stops(stops)):
+            return [stop for stop in stops if stop not in later]
+        return stops
 
     def _end_tokens(self) -> tuple[str, ...]:
         files = self.model.files

@@ -13,7 +13,15 @@ from gateway.generation.preparing import Translation
 class Steps:
     """The progress of one choice whose request has demands: its current step, and tokens so far."""
 
-    __slots__ = ("_choice", "_planned_for", "_prefix_tokens", "_steering", "_translation", "tokens")
+    __slots__ = (
+        "_choice",
+        "_planned_for",
+        "_prefix_tokens",
+        "_steering",
+        "_stops",
+        "_translation",
+        "tokens",
+    )
 
     def __init__(self, translation: Translation, prepared: PreparedRequest, choice: int) -> None:
         assert prepared.demands
@@ -28,13 +36,14 @@ class Steps:
             can_guide=prepared.can_guide,
             streams=translation.request.stream,
         )
+        self._stops = translation.answer_stops(prepared)  # One for all steps.
         self._prefix_tokens = self._count_prefix()
         self.tokens = 0  # Generated in the steps that are over.
 
     @property
     def has_next(self) -> bool:
         """Whether the current step is over, and the answer is not."""
-        return self._steering.is_between_steps
+        return self._steering.is_between_steps and not (self._stops and self._stops.stopped)
 
     async def advance(self, tokens: int) -> None:
         """Go on to the next step, after one that generated `tokens`."""
@@ -52,7 +61,8 @@ class Steps:
     def stages(self, prepared: PreparedRequest) -> list[Stage]:
         """What the events of the current step pass through."""
         step = self._steering.step
-        return [*self._translation.stages(prepared, self._choice, step), self._steering]
+        stages = [*self._translation.stages(prepared, self._choice, step), self._steering]
+        return [*stages, self._stops] if self._stops else stages
 
     def request(self, prepared: PreparedRequest) -> PreparedRequest:
         """`prepared`, with the prompt, the guide and the token limit of the current step."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 from gateway.core.events import Backpressure, Event, Finish, Usage
@@ -21,15 +22,28 @@ _EVENT_STREAM = b"text/event-stream; charset=utf-8"
 async def _generate(front: Front, call: HttpCall) -> None:
     request, encoder = front.decode(await call.json())
     request.size = call.size
+    await generate(call, request, encoder)
+
+
+async def generate(
+    call: HttpCall,
+    request: TextRequest,
+    encoder: Encoder,
+    before_ending: Callable[[bytes], Awaitable[bytes]] | None = None,
+) -> None:
+    """Answer a request. `before_ending` gets the answer's last bytes, and may replace them."""
     call.log.stream, call.log.dropped = request.stream, request.dropped
     sink = StreamedAnswer(call, encoder) if request.stream else WholeAnswer(call, encoder)
     try:
         await call.serve(
             TextOperation(request, call.runtime.config.limits, sink, call.cache_control)
         )
-        sink.finish()
+        if before_ending is None:
+            return sink.finish()
+        ending = sink.encoded()
     finally:
-        sink.close()
+        sink.close()  # No heartbeat may come between the last events.
+    return sink.finish(await before_ending(ending))
 
 
 class WholeAnswer:
@@ -46,8 +60,8 @@ class WholeAnswer:
         self._events += events
         return None
 
-    def finish(self) -> None:
-        self._call.respond(self.encoded())
+    def finish(self, encoded: bytes | None = None) -> None:
+        self._call.respond(encoded or self.encoded())
 
     def encoded(self) -> bytes:
         """The body of the response."""
@@ -90,9 +104,13 @@ class StreamedAnswer:
         data = self._encoder.feed(events)
         return self._send(data) if data else None
 
-    def finish(self) -> None:
+    def encoded(self) -> bytes:
+        """The stream's last events."""
+        return self._encoder.finish()
+
+    def finish(self, encoded: bytes | None = None) -> None:
         self._start()
-        self._call.writer.end(self._encoder.finish())
+        self._call.writer.end(encoded or self.encoded())
 
     def close(self) -> None:
         self._timer.cancel()

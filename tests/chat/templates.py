@@ -1,6 +1,7 @@
 """Small templates and conversations for the tests of this folder."""
 
-from gateway.chat.files import ModelFiles
+from types import SimpleNamespace
+
 from gateway.chat.prompting import Prompter
 from gateway.chat.template import ChatTemplate
 
@@ -63,5 +64,5 @@ def render(template, *messages, **fields):
 def prompter(source, tool_format="auto", **options):
     """All that the gateway does to a request, for a model that has only this template."""
     template = ChatTemplate(source, **options)
-    files = ModelFiles(template, None, None, None, (), (), None, {}, {}, "")
+    files = SimpleNamespace(bos_token=None, adds_bos=None, end_tokens=(), end_token_ids=())
     return Prompter(files, template, tool_format)

@@ -14,7 +14,7 @@ from gateway.backends.triton.decoder import TritonDecoder
 from gateway.config.models import TritonConfig
 from gateway.core.backend import BackendRequest, Decoder
 from gateway.core.capabilities import Capabilities
-from gateway.core.errors import InvalidRequest, Unsupported
+from gateway.core.errors import InvalidRequest, UnreadableAttachment
 from gateway.core.parameters import KNOWN, Json, is_neutral
 from gateway.core.tokens import Vocabulary
 
@@ -70,7 +70,7 @@ class Dialect:
         return drop_or_refuse(job.fields, unhonoured, self.capabilities.engine)
 
     def screen_images(self, images: list[str]) -> None:
-        raise Unsupported("This Triton model cannot take images.", param="messages")
+        raise UnreadableAttachment("This Triton model cannot take images.", param="messages")
 
     def screen_guide(self, name: str, guide: Json) -> None:
         raise refusal(name, "this Triton model has no guided decoding")
@@ -310,7 +310,7 @@ class Vllm(Dialect):
         if "image" not in self.present:
             super().screen_images(images)
         if not all(url.startswith("data:") and ";base64," in url[:200] for url in images):
-            raise Unsupported(
+            raise UnreadableAttachment(
                 "This model takes images only as base64 data URLs: the gateway fetches no URL.",
                 param="messages",
             )
