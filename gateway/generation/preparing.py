@@ -25,7 +25,9 @@ _INLINE_RENDER_TIME = 0.005
 _NOT_FOR_A_PROMPT = frozenset({*ChatOnly.__annotations__, "echo", "suffix", "prompt_embeds"})
 _CONSUMED = CONVERSATION | _NOT_FOR_A_PROMPT | {"logprobs", "top_logprobs", "stop"}
 _NOT_FOR_CHAT = frozenset({"suffix", "prompt_embeds", "best_of", "prompt_logprobs", "messages"})
-_ANY_GUIDE = {"response_format": {"type": "json_schema", "json_schema": {"schema": {}}}}
+_ANY_GUIDE = {
+    "response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "object"}}}
+}
 
 
 class Translation:
@@ -174,8 +176,9 @@ class Translation:
     def _find_guiding(self, prepared: PreparedRequest, must_call: bool) -> None:
         """Set `can_guide`. Without a guide, only the model's own marker can force a call."""
         job, prompter = prepared.job, self.model.prompter
+        guided = replace(job, fields=_without(job.fields, *GUIDE_FIELDS) | _ANY_GUIDE)
         try:
-            prepared.backend.screen(replace(job, fields=job.fields | _ANY_GUIDE))
+            prepared.backend.screen(guided)
         except Unsupported:
             if must_call and prepared.chat and prompter and not prompter.syntax.tool_format:
                 raise Unsupported(

@@ -43,6 +43,7 @@ class Demands:
     tools: Mapping[str, object]  # The schema of each tool that may be called.
     strict: frozenset[str]  # The tools whose arguments must fit their schema.
     must_call: bool
+    must_not_call: bool
     named: str | None
     single_call: bool
     guide: Json  # The client's own `GUIDE_FIELDS`.
@@ -52,8 +53,8 @@ class Demands:
 
     @property
     def field(self) -> str:
-        """The request field to name in an error."""
-        return "tool_choice" if self.must_call else next(iter(self.guide), "tools")
+        """The field that holds the client's guide, to name in an error."""
+        return next(iter(self.guide), "tools")
 
     @property
     def concerns_calls(self) -> bool:
@@ -78,7 +79,7 @@ def demands_of(request: TextRequest, *, is_relayed: bool) -> Demands | None:
     """None for the usual request, which demands nothing and so pays for no checks.
 
     `is_relayed` says that a chat goes to the replica's own chat route. Otherwise our parser
-    reads the calls, and it already keeps to `parallel_tool_calls`.
+    reads the calls, and it already keeps to `parallel_tool_calls` and `tool_choice: none`.
     """
     fields = request.fields
     if _DEMANDING_FIELDS.isdisjoint(fields):
@@ -98,7 +99,8 @@ def demands_of(request: TextRequest, *, is_relayed: bool) -> Demands | None:
     single_call = bool(named) or (bool(functions) and fields.get("parallel_tool_calls") is False)
     strict = [function for function in functions if function.get("strict") is True]
     guide = {name: fields[name] for name in GUIDE_FIELDS if not is_neutral(name, fields.get(name))}
-    if not (must_call or strict or guide or (single_call and is_relayed)):
+    must_not_call = is_relayed and choice == "none" and bool(request.tools)
+    if not (must_call or must_not_call or strict or guide or (single_call and is_relayed)):
         return None
     for function in strict:
         _require_valid_schema(function)
@@ -109,6 +111,7 @@ def demands_of(request: TextRequest, *, is_relayed: bool) -> Demands | None:
         tools={function["name"]: function.get("parameters") for function in functions},
         strict=frozenset(function["name"] for function in strict),
         must_call=must_call,
+        must_not_call=must_not_call,
         named=named,
         single_call=single_call,
         guide=guide,

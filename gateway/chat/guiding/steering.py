@@ -68,6 +68,8 @@ class Steering:
         is_last_batch = type(events[-1]) is Finish
         for event in events:
             self._has_reasoned |= type(event) is Reasoning
+            if type(event) is CallStart and self._demands.must_not_call:
+                raise _unmet("The replica ignored 'tool_choice: none', and called a tool")
             if self._output.take(event, may_end_early=not is_last_batch):
                 self._advance()
                 break

@@ -296,6 +296,12 @@ def test_a_chat_route_is_held_to_one_call():
     assert answer.values == [WAIT]
 
 
+def test_a_chat_route_is_held_to_no_call():
+    assert steer(None, ["Hi."], tools=TOOLS, tool_choice="none").answer == Answer("Hi.")
+    message, sent = unmet(None, [relayed(WAIT)], tools=TOOLS, tool_choice="none")
+    assert "tool_choice: none" in message and sent == []
+
+
 def test_a_refusal_is_no_miss():
     refusal = Extra(0, "chat", "message", {"refusal": "No."})
     assert steer(None, [[refusal]], **SCHEMA).events == [refusal, Finish(0, "stop")]
