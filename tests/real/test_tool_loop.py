@@ -84,3 +84,18 @@ def test_the_model_calls_two_tools_and_reads_their_results(client, triton, model
         "<|im_start|>tool\n<tool_response>\nsun\n</tool_response><|im_end|>\n"
         "<|im_start|>assistant\n"
     )
+
+
+def test_calls_are_required_of_a_model_without_guided_decoding(client, triton):
+    triton.say(*in_threes(CALLS.partition("<tool_call>\n")[2]))
+    other = {"type": "function", "function": {"name": "other"}}
+    (choice,) = client.chat.completions.create(
+        model="llmapi",
+        messages=[{"role": "user", "content": "Where is it dry?"}],
+        tools=[WEATHER, other],
+        tool_choice="required",
+    ).choices
+
+    cities = [json.loads(call.function.arguments)["city"] for call in choice.message.tool_calls]
+    assert (cities, choice.finish_reason) == (["Zürich", "東京"], "tool_calls")
+    assert triton.requests[0]["inputs"]["text_input"].endswith("assistant\n<tool_call>\n")
