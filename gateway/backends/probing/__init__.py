@@ -70,9 +70,7 @@ class ReplicaProber:
     async def _identify_triton(self, is_triton: bool) -> Capabilities | None:
         asker, wanted = self._asker, self._wanted
         try:
-            found = await triton.identify(
-                asker, wanted.api, wanted.engine, wanted.name, wanted.name_is_set
-            )
+            found = await triton.identify(asker, wanted)
         except KeyRefused:
             if is_triton:
                 raise

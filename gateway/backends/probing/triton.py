@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from gateway.backends.probing.asking import Asker
+from gateway.backends.probing.asking import Asker, Wanted
 from gateway.backends.probing.tensorrt import find_steps, step_names
 from gateway.backends.triton import model_path
 from gateway.backends.triton.dialects import DIALECTS, is_on, recognise
 from gateway.core.capabilities import Capabilities, Tensor, in_order
-from gateway.core.errors import ReplicaError
+from gateway.core.errors import ReplicaError, WrongModel
 from gateway.core.parameters import Json
 
 
@@ -17,16 +17,15 @@ async def list_models(asker: Asker) -> list[str] | None:
     return None if index is None else await _ready_models(asker, index)
 
 
-async def identify(
-    asker: Asker, api: str, engine: str, name: str, name_is_set: bool
-) -> Capabilities | None:
+async def identify(asker: Asker, wanted: Wanted) -> Capabilities | None:
     """What the server says of the model. None if it shows no sign of being a Triton."""
+    api, engine, name = wanted.api, wanted.engine, wanted.name
     metadata = await asker.require(model_path(name))
     if metadata is None:
         index = await _index(asker)
         if index is None:
             return Capabilities(frozenset({"triton"}), engine, name) if engine in DIALECTS else None
-        name = await _only_model(asker, index, name, name_is_set)
+        name = await _only_model(asker, index, wanted)
         metadata = await asker.require(model_path(name))
     await _require_ready(asker, name)
     known = _describe(name, metadata, await asker.optional(f"{model_path(name)}/config"))
@@ -53,7 +52,7 @@ async def check(asker: Asker, known: Capabilities) -> bool:
     path = model_path(known.model)
     metadata = await asker.require(path)
     if metadata is None:
-        raise ReplicaError(f"The server no longer holds the model {known.model}.")
+        raise WrongModel(f"The server no longer holds the model {known.model}.")
     config = await asker.optional(f"{path}/config") or known.config
     is_same = (metadata, config) == (known.metadata, known.config)
     return is_same and not (known.steps and known.steps.incomplete)
@@ -72,14 +71,17 @@ async def _ready_models(asker: Asker, index: list[Json]) -> list[str]:
     return list(names)
 
 
-async def _only_model(asker: Asker, index: list[Json], name: str, name_is_set: bool) -> str:
+async def _only_model(asker: Asker, index: list[Json], wanted: Wanted) -> str:
     """The model to use for a name that the server does not know. It knows an unloaded one."""
+    name = wanted.name
     if any(entry["name"] == name for entry in index):
-        raise ReplicaError(f"The model {name} is not loaded.")
+        raise WrongModel(f"The model {name} is not loaded.")
     held = await _ready_models(asker, index)
+    if wanted.stand_in in held:
+        return wanted.stand_in
     only = held[0] if len(held) == 1 else "ensemble" if "ensemble" in held else None
-    if name_is_set or only is None:
-        raise ReplicaError(
+    if wanted.name_is_set or only is None:
+        raise WrongModel(
             f"The server holds {', '.join(held) or 'no ready model'}, but not {name}. Set `model`."
         )
     return only
@@ -89,7 +91,8 @@ async def _require_ready(asker: Asker, name: str) -> None:
     response = await asker.send(f"{model_path(name)}/ready")
     # Triton answers 400 for a model that it lacks. A 404 comes from a proxy that hides the route.
     if response.status not in (200, 404):
-        raise ReplicaError(f"The model {name} is not ready ({response.status}).")
+        kind = WrongModel if response.status == 400 else ReplicaError
+        raise kind(f"The model {name} is not ready ({response.status}).")
 
 
 def _describe(name: str, metadata: Json, config: Json | None) -> Capabilities:

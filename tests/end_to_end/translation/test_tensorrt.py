@@ -222,3 +222,17 @@ def test_a_whole_answer_that_begins_otherwise_is_not_joined_to_the_stream(gatewa
     replicas["bytes"].script("x猫y")
     answer = ask(gateway, "chat", "bytes", stream=True, prompt="Differs")
     assert (answer.choices[0].text, bool(answer.error)) == ("a", True)
+
+
+def test_an_unloaded_ensemble_is_answered_neither_by_its_core_nor_by_another(stage):
+    replica = stage.start(TritonTensorRT())
+    model = {"backends": [replica.url], "tokenizer": stage.tokenizer()}
+    model |= {"health": {"interval": "0.1s"}, "queue": {"timeout": "0.1s"}}
+    gateway = stage.gateway({"models": {"ensemble": model}})
+    assert ask(gateway, "chat", "ensemble").status == 200
+
+    replica.unloaded = {"ensemble"}
+    wait_for(lambda: "not loaded" in gateway.http.get("/admin/status").text)
+    assert ask(gateway, "chat", "ensemble").status == 503
+    replica.unloaded = set()
+    wait_for(lambda: ask(gateway, "chat", "ensemble").status == 200)
