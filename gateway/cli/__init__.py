@@ -73,10 +73,13 @@ def serve(
 @main.command()
 @_config_option
 @click.option("--offline", is_flag=True, help="Contact no replica, no Redis and no model hub.")
-def check(path: Path | None, offline: bool) -> None:
+@click.option("--live", is_flag=True, help="Generate a few tokens on each replica, and judge them.")
+def check(path: Path | None, offline: bool, live: bool) -> None:
     """Check the config, its replicas and Redis. Exits with 1 on a fault."""
+    if live and offline:
+        raise click.UsageError("Give --live or --offline, not both.")
     path, loader = path or _DEFAULT_FILE, Loader()
-    sys.exit(0 if checking.check(_load(path, loader), path, offline) else 1)
+    sys.exit(0 if checking.check(_load(path, loader), path, offline, live) else 1)
 
 
 @main.command()

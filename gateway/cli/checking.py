@@ -5,31 +5,28 @@ import logging
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Literal
 
 import click
 
 from gateway.access.keys import revocations
-from gateway.backends.engines import ENGINES
 from gateway.chat.files import ModelFilesError
-from gateway.cli.report import api_names, template_source
+from gateway.cli.live import check_live
+from gateway.cli.report import Finding, api_names, special_markers, template_source
 from gateway.config.schema import Config
 from gateway.core.capabilities import Capabilities
 from gateway.models.model import Model
 from gateway.runtime import Runtime
 from gateway.shared.redis import RedisLink, RedisUnavailable
 
-Finding = tuple[Literal["ok", "warning", "fault"], str]
-
-_COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
+_COLOURS = {"ok": "green", "skipped": "blue", "warning": "yellow", "fault": "red"}
 
 
-def check(config: Config, path: Path, offline: bool) -> bool:
+def check(config: Config, path: Path, offline: bool, live: bool) -> bool:
     """Print the findings. True if none is a fault."""
     logging.disable()  # The findings say it all.
     sections: dict[str, list[Finding]] = {str(path): [("ok", "The config is valid.")]}
     sections[str(path)] += _keys(config)
-    sections |= asyncio.run(_find(config, offline))
+    sections |= asyncio.run(_find(config, offline, live))
     for title, findings in sections.items():
         click.echo(title)
         for level, text in findings:
@@ -46,13 +43,15 @@ def _keys(config: Config) -> Iterator[Finding]:
             yield "warning", f"The key {key.name!r} expired on {key.expires:%Y-%m-%d}."
 
 
-async def _find(config: Config, offline: bool) -> dict[str, list[Finding]]:
+async def _find(config: Config, offline: bool, live: bool) -> dict[str, list[Finding]]:
     runtime = Runtime(config) if offline else await Runtime.build(config)
     try:
         works = {f"Model {name}": _model(model, offline) for name, model in runtime.models.items()}
         if runtime.redis.configured and not offline:
             works["Redis"] = _redis(runtime.redis)
         found = dict(zip(works, await asyncio.gather(*works.values()), strict=True))
+        if live:
+            found |= await check_live(runtime)
         servers = [_discovered(**server) for server in runtime.state.discovery.status()]
         return ({"Discovery": servers} if servers else {}) | found
     finally:
@@ -125,36 +124,25 @@ def _traps(model: Model, known: Capabilities) -> Iterator[Finding]:
     renders = chat.kind == "completion"
     if renders and model.prompter is None:
         yield "warning", "No chat template, so chat gets 400. Set `tokenizer` or `chat_template`."
-    engine = ENGINES.get(known.engine)
-    if engine and not engine.raw and completion.kind == "completion":
+    engine = known.traits
+    if not engine.raw and completion.kind == "completion":
         trap = f"The completions route of {known.engine} is not raw: it applies the template"
         if renders:
             yield "fault", f"{trap} a second time. Use `api: chat`."
         else:
             yield "warning", f"{trap} to prompts."
-    if engine is None and model.tokenizer is None and not _reports_counts(known):
+    if engine.protocol == "triton" and model.tokenizer is None and not _reports_counts(known):
         yield "warning", "Triton reports no token counts here, so usage needs a `tokenizer`."
-    if renders and (markers := _special_markers(model)):
-        listed = ", ".join(markers)
-        if known.engine == "triton-trtllm" and "token_ids" not in chat.handles:
-            remedy = "Set skip_special_tokens to false in the postprocessing model."
-            yield "warning", f"The ensemble strips special tokens such as {listed}. {remedy}"
-        elif known.engine == "generic":
-            yield "warning", f"Tools and reasoning work only if the server keeps {listed}."
+    decodes_here = engine.protocol == "triton" and "token_ids" in chat.handles
+    if (
+        renders
+        and engine.to_keep_tokens
+        and not decodes_here
+        and (markers := special_markers(model))
+    ):
+        trap = f"Tools and reasoning need {', '.join(markers)}, which the server may strip."
+        yield "warning", f"{trap} {engine.to_keep_tokens}"
 
 
 def _reports_counts(known: Capabilities) -> bool:
     return any(name.startswith("return_num_") for name in known.inputs)
-
-
-def _special_markers(model: Model) -> list[str]:
-    """The markers of calls and reasoning that a server leaves out of its text by default."""
-    if model.prompter is None or model.tokenizer is None:
-        return []
-    tokenizer, syntax = model.tokenizer, model.prompter.syntax
-    special = []
-    for marker in syntax.markers:
-        ids = tokenizer.encode(marker)
-        if tokenizer.decode(ids, skip_special_tokens=True) != tokenizer.decode(ids):
-            special.append(marker)
-    return special

@@ -1,8 +1,12 @@
 """What was found out about a model, in words for the terminal."""
 
+from typing import Literal
+
 from gateway.core.capabilities import Capabilities
 from gateway.models.model import Model
 from gateway.runtime import Runtime
+
+Finding = tuple[Literal["ok", "skipped", "warning", "fault"], str]
 
 
 def model_table(runtime: Runtime) -> str:
@@ -45,3 +49,16 @@ def _template(model: Model, known: Capabilities) -> str:
         return ""
     source = template_source(model)
     return f"from {source}" if source else "none: chat needs --tokenizer"
+
+
+def special_markers(model: Model) -> list[str]:
+    """The markers of calls and reasoning that a server leaves out of its text by default."""
+    if model.prompter is None or model.tokenizer is None:
+        return []
+    tokenizer, syntax = model.tokenizer, model.prompter.syntax
+    special = []
+    for marker in syntax.markers:
+        ids = tokenizer.encode(marker)
+        if tokenizer.decode(ids, skip_special_tokens=True) != tokenizer.decode(ids):
+            special.append(marker)
+    return special
