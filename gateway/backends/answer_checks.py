@@ -39,6 +39,22 @@ class RepeatedStart:
         return [self._kind(0, text)] if text else []
 
 
+class AddedEcho:
+    """Puts its prompt before each choice. Choices are numbered prompt by prompt, `n` for each."""
+
+    def __init__(self, prompts: list[str], n: int) -> None:
+        self._waiting = {choice: prompts[choice // n] for choice in range(len(prompts) * n)}
+
+    def feed(self, events: list[Event]) -> list[Event]:
+        """See `Stage.feed`."""
+        passed: list[Event] = []
+        for event in events:
+            if isinstance(event, Text | Finish) and (prompt := self._waiting.pop(event.choice, "")):
+                passed.append(Text(event.choice, prompt))
+            passed.append(event)
+        return passed
+
+
 class PromptLogprobs:
     """Rejects an answer to `echo` with `logprobs` that describes only the generated tokens.
 

@@ -35,6 +35,8 @@ class ChatBackend(OpenAIBackend):
         body, engine, decoder = self.body(job), self.engine, _Decoder(job, self)
         if self.capabilities.thinks and _thinking_is_off(job.fields):
             body["reasoning_effort"] = "none"
+        if engine.ignores_choice_none and body.get("tool_choice") == "none":
+            body.pop("tools", None)
         if engine.needs_tool_type and any("type" not in tool for tool in body.get("tools") or ()):
             body["tools"] = [{"type": "function", **tool} for tool in body["tools"]]
         if engine.ignores_named_choice and isinstance(body.get("tool_choice"), dict):
@@ -82,9 +84,9 @@ class _Decoder(OpenAIDecoder):
         if not isinstance(content, str):
             content = "".join(part.get("text") or "" for part in content)
         if content:
-            self._checks.append(RepeatedStart(Text, content))
+            self.add_check(RepeatedStart(Text, content))
         if reasoning := message.get("reasoning_content"):
-            self._checks.append(RepeatedStart(Reasoning, reasoning))
+            self.add_check(RepeatedStart(Reasoning, reasoning))
 
     def read_end(self, index: int, events: list[Event]) -> None:
         if calls := self._calls.get(index):

@@ -3,7 +3,7 @@
 import re
 from typing import Literal
 
-from gateway.backends.answer_checks import PromptLogprobs
+from gateway.backends.answer_checks import AddedEcho, PromptLogprobs
 from gateway.backends.documents import integer, string
 from gateway.backends.openai import OpenAIBackend, OpenAIDecoder
 from gateway.backends.screening import is_guided, json_schema, refusal
@@ -57,7 +57,15 @@ class CompletionsBackend(OpenAIBackend):
             self._keep_template_intact(body, job.templating)
         if self.engine.zero_logprobs_is_none and body.get("logprobs") == 0:
             body["logprobs"] = 1
-        return EncodedRequest(self.post("/completions", body), job.stream, _Decoder(job, self))
+        decoder = _Decoder(job, self)
+        if body.get("echo") and self.engine.unknown and body.get("logprobs") is None:
+            given = body.get("prompt") or ""
+            prompts = [given] if isinstance(given, str) else given
+            if isinstance(prompts[0], str) and not body.get("prompt_embeds"):
+                # It may ignore `echo`, and no answer would show that for certain.
+                del body["echo"]
+                decoder.add_check(AddedEcho(prompts, body.get("n") or 1))
+        return EncodedRequest(self.post("/completions", body), job.stream, decoder)
 
     def _keep_template_intact(self, body: Json, templating: Templating) -> None:
         engine = self.engine
@@ -87,7 +95,7 @@ class _Decoder(OpenAIDecoder):
         logprobs = job.fields.get("logprobs")
         self._drops_alternatives = logprobs == 0 and backend.engine.zero_logprobs_is_none
         if logprobs is not None and job.fields.get("echo"):
-            self._checks.append(PromptLogprobs())
+            self.add_check(PromptLogprobs())
         self._keep_offsets = job.templating is None
 
     def read_content(self, index: int, choice: Json, events: list[Event]) -> None:

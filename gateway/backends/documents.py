@@ -1,13 +1,14 @@
-"""Reads the JSON that servers really write."""
+"""Reads the JSON that servers really write, and skips that work for chunks that are alike."""
 
 import json
 import re
+from collections.abc import Callable
 from typing import Any
 
 import orjson
 
 from gateway.core.errors import ReplicaError
-from gateway.core.events import LOWEST_LOGPROB
+from gateway.core.events import LOWEST_LOGPROB, Event, Text
 from gateway.core.parameters import Json
 from gateway.core.redaction import shorten
 
@@ -16,6 +17,10 @@ WRONG_SHAPE = (LookupError, TypeError, AttributeError, ValueError)
 
 _CONSTANTS = {"-Infinity": LOWEST_LOGPROB, "Infinity": -LOWEST_LOGPROB, "NaN": None}
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+_TEXT = re.compile(rb'[{,] ?"(?:content|text)": ?("[^"\\]*+(?:\\.[^"\\]*+)*+")')
+_PROBE = "\0probe"
+# Chunks read in full before the next pattern is taken, for servers whose chunks are never alike.
+_PAUSE = 16
 
 
 def parse(document: bytes) -> Json:
@@ -40,10 +45,12 @@ def parse_leniently(document: bytes) -> Any:
 
 
 def wrong_shape(document: bytes) -> ReplicaError:
+    """The error for JSON that is not what the API promises."""
     return ReplicaError("The replica's answer has an unexpected shape", quoting=excerpt(document))
 
 
 def excerpt(body: bytes) -> str:
+    """The start of a body, as one short line for a message."""
     text = shorten(body[:2000].decode(errors="replace"), 1500)
     if text.lstrip().startswith("<"):
         text = re.sub(r"<[^>]*>", " ", text)
@@ -51,12 +58,54 @@ def excerpt(body: bytes) -> str:
 
 
 def string(value: object) -> str:
+    """The value, which must be a string."""
     if type(value) is not str:
         raise TypeError(value)
     return value
 
 
 def integer(value: object) -> int:
+    """The value, which must be a count."""
     if type(value) is not int or not 0 <= value < 2**53:
         raise TypeError(value)
     return value
+
+
+class ChunkFastPath:
+    """Reads a stream's chunk without parsing it, if only its text differs from an earlier one's.
+
+    It keeps the bytes before and after the text of a chunk that held nothing but text.
+    """
+
+    __slots__ = ("_after", "_before", "_choice", "_span", "_wait")
+
+    def __init__(self) -> None:
+        self._before = self._after = b"\0"  # In no JSON.
+        self._span = slice(0)
+        self._choice = self._wait = 0
+
+    def read(self, document: bytes) -> list[Event] | None:
+        """None unless the chunk fits, with one string in the gap."""
+        if not (document.startswith(self._before) and document.endswith(self._after)):
+            return None
+        try:
+            text = orjson.loads(document[self._span])
+        except orjson.JSONDecodeError:
+            return None
+        return [Text(self._choice, text)] if type(text) is str and text else None
+
+    def cut(self, document: bytes, text: Text, parse: Callable[[bytes], list[Event]]) -> None:
+        """Take the pattern of `document`, of which `parse` has made `text` and nothing else."""
+        self._wait -= 1
+        if self._wait > 0:
+            return
+        self._wait = _PAUSE
+        found = _TEXT.search(document)
+        if found is None or text.text == _PROBE:
+            return
+        start, end = found.span(1)
+        before, after = document[:start], document[end:]
+        # The key may also stand elsewhere, so see what the gap really holds.
+        if parse(before + orjson.dumps(_PROBE) + after) == [Text(text.choice, _PROBE)]:
+            self._before, self._after, self._choice = before, after, text.choice
+            self._span = slice(start, -len(after))

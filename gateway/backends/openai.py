@@ -3,10 +3,16 @@
 from abc import ABC, abstractmethod
 
 from gateway.backends.answer_checks import DoubtfulFinish
-from gateway.backends.documents import WRONG_SHAPE, integer, parse, string, wrong_shape
+from gateway.backends.documents import (
+    WRONG_SHAPE,
+    ChunkFastPath,
+    integer,
+    parse,
+    string,
+    wrong_shape,
+)
 from gateway.backends.failures import engine_failure
-from gateway.backends.fast_path import ChunkFastPath
-from gateway.backends.screening import drop_or_refuse, json_schema
+from gateway.backends.screening import drop_or_refuse, json_schema, refusal
 from gateway.core.backend import BackendRequest
 from gateway.core.capabilities import Capabilities
 from gateway.core.errors import GatewayError, ReplicaError
@@ -45,6 +51,12 @@ class OpenAIBackend:
         self._left_out = self.ignores if engine.strict else self.ignores & PREFERENCES
 
     def screen(self, job: BackendRequest) -> tuple[str, ...]:
+        if (bias := job.fields.get("logit_bias")) and not self.engine.takes_llama_values:
+            is_plain = isinstance(bias, dict) and all(b is not False for b in bias.values())
+            if not (is_plain or self.engine.unknown):
+                raise refusal(
+                    "logit_bias", f"{self.capabilities.engine} takes an object of numbers"
+                )
         if self.ignores.isdisjoint(job.fields):
             return ()
         unhonoured = (name for name in job.fields if name in self.ignores)
@@ -110,13 +122,16 @@ class OpenAIDecoder(ABC):
         self._stream = job.stream
         self._fast_path = ChunkFastPath() if job.stream else None
         self._backend = backend
-        # Chunks on the fast path pass none of these, so a check must be done with text by then.
         self._checks: list[Stage] = []
         self._finishes: DoubtfulFinish | None = None
         if backend.engine.always_says_stop or job.fields.get("tools"):
             limit = job.fields.get("max_completion_tokens") or job.fields.get("max_tokens")
             self._finishes = DoubtfulFinish(limit, backend.engine.always_says_stop)
             self._checks.append(self._finishes)
+
+    def add_check(self, check: Stage) -> None:
+        """Have every event pass through a stage, except text that takes the fast path."""
+        self._checks.append(check)
 
     @abstractmethod
     def read_content(self, index: int, choice: Json, events: list[Event]) -> None: ...

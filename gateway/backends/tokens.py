@@ -5,7 +5,7 @@ from typing import Protocol
 
 from gateway.backends.documents import integer, string
 from gateway.backends.screening import refusal
-from gateway.core.engines import ENGINES
+from gateway.core.capabilities import Capabilities
 from gateway.core.parameters import CONVERSATION, Json
 from gateway.core.tokens import Tokenized, Tokenizing
 
@@ -14,7 +14,7 @@ Post = Callable[[str, Json], Awaitable[Json]]
 
 
 class TokenRoutes(Protocol):
-    """An answer of the wrong shape raises one of `documents.WRONG_SHAPE`."""
+    """One shape of tokenizer routes. An answer of another shape raises a `WRONG_SHAPE`."""
 
     counts_media: bool  # Whether it knows how many tokens an image or a recording becomes.
 
@@ -82,9 +82,11 @@ class _LlamaCpp:
 
 
 _SHAPES: dict[str, TokenRoutes] = {"vllm": _Vllm(), "sglang": _SGLang(), "llama.cpp": _LlamaCpp()}
-TOKEN_ROUTES = {
-    name: _SHAPES[engine.token_routes] for name, engine in ENGINES.items() if engine.token_routes
-}
+
+
+def token_routes(known: Capabilities) -> TokenRoutes | None:
+    """The routes by which a replica lends its tokenizer, if it does."""
+    return _SHAPES.get(known.traits.token_routes or "")
 
 
 def _conversation(fields: Json) -> Json:

@@ -11,6 +11,7 @@ from gateway.config.cache import RedisConfig
 from gateway.config.document import decode
 from gateway.config.schema import Config
 from gateway.core.capabilities import Capabilities
+from gateway.core.engines import ENGINES, UNKNOWN_ENGINE
 from gateway.core.errors import GatewayError
 from gateway.core.parameters import Json
 from gateway.core.requests import TextRequest
@@ -65,9 +66,9 @@ def _go_by_the_config(model: Model) -> dict[str, str]:
         unreached[replica.name] = replica.status()["last_error"]
         own, shared = replica.config, model.config
         api, engine = own.api or shared.api, own.engine or shared.engine
-        if api not in _ASKED_APIS and not engine.startswith("triton"):
+        if api not in _ASKED_APIS and (engine == "auto" or ENGINES[engine].protocol == "openai"):
             name = own.model or shared.model or model.name
-            engine = "generic" if engine == "auto" else engine
+            engine = UNKNOWN_ENGINE if engine == "auto" else engine
             replica.health.capabilities = Capabilities(routes_of(api), engine, name)
     return unreached
 

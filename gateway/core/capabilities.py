@@ -68,6 +68,8 @@ class Capabilities:
     thinks: bool | None = None  # Whether it takes `reasoning_effort`, where the server tells.
     labels: tuple[str, ...] = ()  # A classifier's, where the server tells.
     max_batch_size: int = 0
+    # The paths that requests have found to be absent, so that the next tries another first.
+    absent: set[str] = field(default_factory=set, compare=False)
     # The rest describes a Triton model.
     inputs: Mapping[str, Tensor] = field(default_factory=dict)
     outputs: Mapping[str, Tensor] = field(default_factory=dict)

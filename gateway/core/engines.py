@@ -6,7 +6,7 @@ between servers is a new column, whose default suits a server that lacks the qui
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from gateway.core.parameters import DELIVERY, HINTS, KNOWN
@@ -20,6 +20,8 @@ class PoolingRoutes:
 
     # By task. Without a route for scores, the one for reranking gives them.
     paths: Mapping[str, str]
+    # By task, a second path to try if the first is absent.
+    other_paths: Mapping[str, str] = field(default_factory=dict)
     # Whether it takes vLLM's options, conversations and images.
     takes_options: bool = False
     takes_ids: bool = True
@@ -160,6 +162,8 @@ class Engine:
     repeats_prefill: bool = False
     continuation: Continuation | None = None
     needs_tool_type: bool = False
+    # Whether it shows the model its tools even for `tool_choice: none`.
+    ignores_choice_none: bool = False
     # Whether it takes a named `tool_choice` for `auto`, although it heeds `required`.
     ignores_named_choice: bool = False
     # Whether it takes a schema only as `response_format: {type: json, value: SCHEMA}`.
@@ -216,8 +220,9 @@ _BOTH_ROUTES = frozenset({"chat", "completions"})
 _TRITON_NAMES = frozenset({"ensemble", "tensorrt_llm", "tensorrt_llm_bls", "vllm_model"})
 _AS_OPENAI = frozenset({"n", "prompts", "token_ids", "echo"})
 _VLLM_PROGRESS = ("vllm:generation_tokens_total", "vllm:prompt_tokens_total")
+_VLLM_TASKS = ("classify", "score", "rerank", "pooling")
 _VLLM_POOLING = PoolingRoutes(
-    paths=_EMBED | {task: f"/{task}" for task in ("classify", "score", "rerank", "pooling")},
+    paths=_EMBED | {task: f"/{task}" for task in _VLLM_TASKS},
     takes_options=True,
 )
 
@@ -312,6 +317,7 @@ ENGINES: dict[str, Engine] = {
         renames={"max_completion_tokens": "max_tokens"},
         values={"reasoning_effort": {"minimal": "low", "xhigh": "high", "max": "high"}},
         takes_llama_values=True,
+        ignores_choice_none=True,
         completions_ignores=frozenset({"logprobs"}),
         raw=False,
         pooling=PoolingRoutes(paths=_EMBED, takes_ids=False),
@@ -388,7 +394,7 @@ ENGINES: dict[str, Engine] = {
         handles=_AS_OPENAI,
         to_keep_tokens="See that the server heeds `skip_special_tokens: false`.",
         token_routes="vllm",
-        pooling=_VLLM_POOLING,
+        pooling=replace(_VLLM_POOLING, other_paths={task: f"/v1/{task}" for task in _VLLM_TASKS}),
     ),
     # A Triton model's inputs are read from its metadata, by the dialect of the row's name.
     "triton-vllm": Engine(
@@ -410,3 +416,4 @@ ENGINES: dict[str, Engine] = {
     # Any other model on Triton, such as a classifier.
     "triton": Engine(protocol="triton", placeholder_names=_TRITON_NAMES),
 }
+UNKNOWN_ENGINE = next(name for name, engine in ENGINES.items() if engine.unknown)

@@ -9,6 +9,7 @@ Json = dict[str, Any]
 Prompt = str | list[int]
 
 _Count = Annotated[int, Field(ge=0, lt=2**31)]
+_Limit = Annotated[int, Field(ge=-1, lt=2**31)]  # To llama.cpp and its kin, -1 is no limit.
 _Positive = Annotated[int, Field(ge=1, lt=2**31)]
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -65,8 +66,8 @@ class _ResponseFormat(TypedDict):
 class Sampling(TypedDict, total=False):
     """What shapes the generated text, whatever the input."""
 
-    max_tokens: _Count | None
-    max_completion_tokens: _Count | None
+    max_tokens: _Limit | None
+    max_completion_tokens: _Limit | None
     min_tokens: _Count | None
     temperature: Annotated[float, Field(ge=0)] | None
     top_p: _Share | None
@@ -84,7 +85,8 @@ class Sampling(TypedDict, total=False):
     stop_token_ids: list[_Count] | None
     include_stop_str_in_output: bool | None
     ignore_eos: bool | None
-    logit_bias: dict[str, float] | None
+    # llama.cpp also takes pairs, and `false` to ban a token.
+    logit_bias: dict[str, float | Literal[False]] | list[list[int | float | str | bool]] | None
     bad_words: list[str] | None
     allowed_token_ids: list[_Count] | None
     prompt_logprobs: int | None

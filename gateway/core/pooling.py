@@ -61,6 +61,7 @@ class PoolingPlan:
 
     requests: list[HttpRequest]
     decode: Callable[[list[HttpResponse]], Results]
+    other_path: str | None = None  # Where the replica may have the route instead.
 
 
 class PoolingBackend(Protocol):

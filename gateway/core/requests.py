@@ -79,7 +79,8 @@ class TextRequest:
     @property
     def max_tokens(self) -> int | None:
         limit: int | None = self.fields.get("max_completion_tokens")
-        return self.fields.get("max_tokens") if limit is None else limit
+        limit = self.fields.get("max_tokens") if limit is None else limit
+        return None if limit == -1 else limit
 
     @property
     def n(self) -> int:

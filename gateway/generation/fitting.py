@@ -45,10 +45,17 @@ def fit_context(
     relayed = request.options.relayed_by == backend.api
     if request.kind == "completion" and job.fields.get("max_completion_tokens") is not None:
         relayed = False  # Completions routes ignore that name.
+    engine = backend.capabilities.traits
+    if request.max_tokens is None and (_drop_endless_limit(prepared) or _is_cut_short(backend)):
+        relayed = False
+    # A small context is left most of its room.
+    usable = context and context - min(engine.reserved_tokens, context // 16)
     truncates = job.fields.get("truncate_prompt_tokens") is not None
     if truncates and "truncate_prompt_tokens" not in backend.handles:
         _truncate(model.tokenizer, request, prepared, context)
-    elif context and model.tokenizer and _may_overflow(request, prepared, context, relayed):
+    elif (
+        context and model.tokenizer and _may_overflow(request, prepared, usable or context, relayed)
+    ):
         prepared.prompt_tokens = _longest_prompt(model.tokenizer, request, prepared, render)
         if truncates and prepared.prompt_tokens is not None:
             prepared.prompt_tokens = min(prepared.prompt_tokens, _kept_tokens(request, context))
@@ -58,7 +65,7 @@ def fit_context(
             f"{prepared.prompt_tokens} tokens, which leaves no room for an answer.",
             param="messages" if request.kind == "chat" else "prompt",
         )
-    if not relayed and (limit := _limit(model, request, prepared, context)) is not None:
+    if not relayed and (limit := _limit(model, request, prepared, usable)) is not None:
         if job.fields is request.fields:
             job.fields = dict(job.fields)
         job.fields.pop("max_completion_tokens", None)
@@ -72,6 +79,23 @@ def count_prompt(tokenizer: Tokenizer, prompt: Prompt | ChatPrompt) -> int:
     return (
         tokenizer.count(prompt, add_special_tokens=True) if isinstance(prompt, str) else len(prompt)
     )
+
+
+def _drop_endless_limit(prepared: PreparedRequest) -> bool:
+    """Take out a limit of -1, or refuse it as the engine would. False if there is none."""
+    job, known = prepared.job, prepared.backend.capabilities
+    for name in ("max_tokens", "max_completion_tokens"):
+        if job.fields.get(name) == -1:
+            if not (known.traits.takes_llama_values or known.traits.unknown):
+                raise InvalidRequest(f"Invalid '{name}': expected 0 or more; got -1.", param=name)
+            job.fields = {n: v for n, v in job.fields.items() if n not in ("max_tokens", name)}
+            return True
+    return False
+
+
+def _is_cut_short(backend: Backend) -> bool:
+    """Whether it is a chat route that, unlike OpenAI's, has a short limit by default."""
+    return backend.kind == "chat" and backend.capabilities.traits.chat_needs_limit
 
 
 def _may_overflow(
@@ -88,7 +112,8 @@ def _may_overflow(
     if relayed:
         return most_tokens >= context
     if request.max_tokens is None:
-        return prepared.backend.kind == "completion" or most_tokens >= context
+        needs_limit = prepared.backend.kind == "completion" or _is_cut_short(prepared.backend)
+        return needs_limit or most_tokens >= context
     return most_tokens + request.max_tokens > context
 
 
@@ -111,12 +136,13 @@ def _limit(
 ) -> int | None:
     """Completions routes stop after 16 tokens by default, and some refuse too high a limit."""
     asked, counted = request.max_tokens, prepared.prompt_tokens
-    if asked is None and prepared.backend.kind == "chat":
+    if asked is None and prepared.backend.kind == "chat" and not _is_cut_short(prepared.backend):
         return None
     if context is None:
         return model.config.default_max_tokens if asked is None else asked
     if counted is not None:
-        return context - counted if asked is None else min(asked, context - counted)
+        room = max(context - counted, 1)
+        return room if asked is None else min(asked, room)
     if asked is not None and asked < context:
         return asked
     size = len(prepared.chat.text.encode()) if prepared.chat else request.size

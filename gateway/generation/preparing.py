@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from gateway.backends.answer_checks import no_prompt_logprobs
 from gateway.backends.screening import drop_or_refuse, refusal
 from gateway.chat.guiding import GUIDE_FIELDS, demands_of
 from gateway.chat.prompting import ChatPrompt
@@ -93,6 +94,8 @@ class Translation:
             if stops or end_tokens:
                 include = bool(fields.get("include_stop_str_in_output"))
                 stages.append(StopMatcher(stops, end_tokens, include))
+        elif prepared.backend.capabilities.traits.keeps_stop_text and self.request.stop:
+            stages.append(StopMatcher(self.request.stop, (), False))
         if prepared.chat:
             if fields.get("logprobs"):
                 stages.append(TopLogprobs(fields.get("top_logprobs") or 0))
@@ -236,11 +239,7 @@ class Translation:
                 job.fields["stop"] = request.stop
         if job.fields.get("echo") and "echo" not in backend.handles:
             if job.fields.get("logprobs") is not None:
-                raise Unsupported(
-                    "'echo' with 'logprobs' asks for the prompt's log-probabilities, which "
-                    f"{backend.capabilities.engine} cannot give. vLLM's and SGLang's servers can.",
-                    param="echo",
-                )
+                raise no_prompt_logprobs()
             prepared.echo = self._as_text(prompts[0]) if prompts else ""
             job.fields = _without(job.fields, "echo")
 

@@ -4,7 +4,6 @@ from functools import cached_property, partial
 from typing import Protocol
 
 from gateway.backends.audio import AudioReader, AudioSink
-from gateway.backends.engines import ENGINES
 from gateway.backends.failures import openai_failure
 from gateway.config.models import ModelConfig
 from gateway.core.capabilities import Capabilities
@@ -87,13 +86,13 @@ class _Relay(PlannedTask[str]):
         target = context.target
 
         def name_on(capabilities: Capabilities) -> str:
-            if capabilities.engine not in ENGINES:
+            if capabilities.traits.protocol == "triton":
                 raise Unsupported(
                     f"The model '{target.model.name}' does not serve audio: "
                     f"Triton has no {operation.path}.",
                     param="model",
                 )
-            return target.adapter or capabilities.model
+            return capabilities.name_for(target.adapter)
 
         super().__init__(context, stats, Plans(name_on))
         self._operation = operation
@@ -101,7 +100,9 @@ class _Relay(PlannedTask[str]):
     async def carry_out(self, attempt: Attempt, plan: str) -> None:
         operation, limits = self._operation, self.context.target.model.limits
         data = await off_loop_if_heavy(partial(operation.body.written, plan, operation.settled))
-        request = HttpRequest("POST", operation.path, data, operation.body.content_type)
+        known = attempt.lease.replica.capabilities
+        path = known.path(operation.path) if known else operation.path
+        request = HttpRequest("POST", path, data, operation.body.content_type)
         operation.reader = reader = AudioReader(operation.sink, limits.max_answer, limits.max_event)
         attempt.send(request, reader, stream=operation.stream)
         try:

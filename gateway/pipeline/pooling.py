@@ -21,6 +21,7 @@ from gateway.core.concurrency import (
 )
 from gateway.core.errors import GatewayError, InvalidRequest, ReplicaError
 from gateway.core.events import Usage
+from gateway.core.http import HttpRequest, HttpResponse
 from gateway.core.parameters import KNOWN, Json
 from gateway.core.pooling import PoolingBackend, PoolingPlan, PoolingRequest, Result, Results, Task
 from gateway.core.stats import GenerationStats
@@ -30,7 +31,7 @@ from gateway.pipeline.fields import POOLING_FIELDS, apply_settings, estimate_tok
 from gateway.pipeline.lifecycle import Execute, Operation
 from gateway.upstream.attempt import Attempt
 from gateway.upstream.context import RequestContext
-from gateway.upstream.planned import PlannedTask, Plans
+from gateway.upstream.planned import PlannedTask, Plans, RouteAbsent
 
 # One at work and one on its way keep a replica busy, and leave the queue to other requests.
 _BATCHES_A_REPLICA = 2
@@ -226,12 +227,27 @@ class _Batch(PlannedTask[tuple[PoolingBackend, PoolingPlan]]):
     async def carry_out(self, attempt: Attempt, plan: tuple[PoolingBackend, PoolingPlan]) -> None:
         backend, steps = plan
         self.stats.note_dropped(backend.dropped)
-        responses = [
-            await self.ask(attempt, request, backend.failure) for request in steps.requests
-        ]
+        responses = [await self._send(attempt, request, *plan) for request in steps.requests]
         # Numbers are read far faster than text is tokenised.
         size = sum(len(response.body) for response in responses) // 8
         self._results = await off_loop_if_large(size, lambda: steps.decode(responses))
+
+    async def _send(
+        self, attempt: Attempt, request: HttpRequest, backend: PoolingBackend, plan: PoolingPlan
+    ) -> HttpResponse:
+        """Try the plan's other path if the usual one is absent, and remember which it was."""
+        known = attempt.lease.replica.capabilities
+        if known and plan.other_path:
+            first, second = request, replace(request, path=plan.other_path)
+            if request.path in known.absent:
+                first, second = second, first
+            try:
+                return await self.ask(attempt, first, backend.failure)
+            except RouteAbsent:
+                known.absent.add(first.path)
+                known.absent.discard(second.path)
+                request = second
+        return await self.ask(attempt, request, backend.failure)
 
     def _count_tokens(self) -> None:
         """Servers report one total. Each input gets its share, to be told again from the cache."""

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Generic, TypeVar
 
 from gateway.backends.documents import WRONG_SHAPE, parse
-from gateway.backends.tokens import TOKEN_ROUTES, Post, TokenRoutes
+from gateway.backends.tokens import Post, TokenRoutes, token_routes
 from gateway.chat.prompting import Prompter
 from gateway.chat.repairs import for_unseen_template
 from gateway.chat.tokenizer import Tokenizer
@@ -132,9 +132,9 @@ class _Tokens:
         prompt = prompter.prompt(fields)
         special = request.add_special_tokens
         if special is None:
-            # Chat routes other than llama.cpp's add nothing to what the template has written.
+            # Most chat routes add nothing to what the template has written.
             as_written = any(
-                "chat" in known.apis and known.engine != "llama.cpp"
+                "chat" in known.apis and not known.traits.chat_adds_special_tokens
                 for known in self.model.capabilities()
             )
             special = not (prompt.templating.bos or as_written)
@@ -176,7 +176,7 @@ class _Asking(PlannedTask[TokenRoutes], Generic[T]):
         suits: Callable[[Capabilities, TokenRoutes], bool] = lambda *_: True,
     ) -> None:
         def routes_of(known: Capabilities) -> TokenRoutes:
-            routes = TOKEN_ROUTES.get(known.engine)
+            routes = token_routes(known)
             if routes is None or not suits(known, routes):
                 raise otherwise
             return routes
@@ -196,7 +196,7 @@ class _Asking(PlannedTask[TokenRoutes], Generic[T]):
         assert known
 
         async def post(path: str, body: Json) -> Json:
-            named = {"model": self.context.target.adapter or known.model, **body}
+            named = {"model": known.name_for(self.context.target.adapter), **body}
             data = await off_loop_if_heavy(partial(dump, named))
             return parse(bytes((await self.ask(attempt, HttpRequest("POST", path, data))).body))
 

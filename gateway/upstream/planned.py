@@ -1,13 +1,11 @@
 """Tasks that follow a plan for each kind of replica: pooling, counting tokens, and audio."""
 
-import re
 from abc import abstractmethod
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from gateway.backends.documents import excerpt
-from gateway.backends.failures import openai_failure
-from gateway.backends.probing.asking import ABSENT
+from gateway.backends.failures import lacks_route, openai_failure
 from gateway.core.capabilities import Capabilities
 from gateway.core.errors import GatewayError, InvalidRequest, Unsupported
 from gateway.core.http import HttpRequest, HttpResponse
@@ -19,8 +17,6 @@ from gateway.upstream.failover import UpstreamTask, run_with_failover
 
 T = TypeVar("T")
 Failure = Callable[[int, bytes], GatewayError]
-
-_UNKNOWN_MODEL = re.compile(rb"unknown model|model\b.{0,300}(does not exist|not found)", re.I)
 
 
 class RouteAbsent(Unsupported):
@@ -107,7 +103,7 @@ class PlannedTask(UpstreamTask, Generic[T]):
         if response.status == 200:
             return
         body = bytes(response.body)
-        if response.status in ABSENT and not _UNKNOWN_MODEL.search(body[:2000]):
+        if lacks_route(response.status, body):
             raise self.absent(f"{path} ({response.status}: {excerpt(body)})")
         raise failure(response.status, body)
 

@@ -17,7 +17,7 @@ def pooling_backend(
     config: ModelConfig,
     encoder: EncoderFiles,
 ) -> PoolingBackend:
-    """Raises `InvalidRequest` if such a replica cannot serve the request."""
+    """The request's way to such a replica. Raises `InvalidRequest` if there is none."""
     if "kserve" in known.apis:
         return KServeBackend(request, known, config, encoder)
-    return RelayBackend(request, known, adapter or known.model, config.labels)
+    return RelayBackend(request, known, known.name_for(adapter), config.labels)

@@ -18,7 +18,7 @@ from gateway.backends.pooling.numbers import (
     parse_exactly,
     plain_name,
 )
-from gateway.backends.pooling.options import screen_options, wrong_form, wrong_task
+from gateway.backends.screening import screen_options, wrong_form, wrong_task
 from gateway.backends.triton import model_path
 from gateway.config.models import ModelConfig
 from gateway.core.capabilities import Capabilities, Tensor

@@ -11,7 +11,7 @@ from typing import Any, Literal, Protocol
 import orjson
 
 from gateway.backends.documents import parse_leniently
-from gateway.backends.pooling.options import wrong_task
+from gateway.backends.screening import wrong_task
 from gateway.config.models import ModelConfig
 from gateway.core.capabilities import Tensor
 from gateway.core.errors import ReplicaError, Unsupported

@@ -10,7 +10,7 @@ from typing import Any
 from gateway.backends.documents import WRONG_SHAPE, integer, wrong_shape
 from gateway.backends.failures import engine_failure
 from gateway.backends.pooling import numbers
-from gateway.backends.pooling.options import (
+from gateway.backends.screening import (
     TOKEN_IDS_ADVICE,
     screen_options,
     wrong_form,
@@ -30,6 +30,8 @@ _EMBEDDING_ITEM = frozenset({"index", "object", "embedding", "encoding_format"})
 
 
 class RelayBackend:
+    """A server's own route for a task, which gets the text as it is. See `PoolingBackend`."""
+
     dropped: tuple[str, ...] = ()
 
     def __init__(
@@ -49,6 +51,8 @@ class RelayBackend:
         self._request, self._name, self._labels = request, name, labels
         self._known, self._server = known, server
         self._path = known.path(server.paths[self._task])
+        other_path = server.other_paths.get(self._task)
+        self._other_path = other_path and known.path(other_path)
         self._ranks_labels = server.ranks_labels and request.task == "classify"
         one_id_list = server.one_id_list and (request.task, request.form) == ("classify", "tokens")
         self._singly = one_id_list or server.batch_size == 1
@@ -66,7 +70,9 @@ class RelayBackend:
             each = [result for part in read for result in part.each]
             return Results(each, sum(totals) if len(totals) == len(read) else None)
 
-        return PoolingPlan([HttpRequest("POST", self._path, dump(b)) for b in bodies], decode)
+        return PoolingPlan(
+            [HttpRequest("POST", self._path, dump(b)) for b in bodies], decode, self._other_path
+        )
 
     def failure(self, status: int, body: bytes) -> GatewayError:
         error = engine_failure(self._known, status, body)

@@ -11,9 +11,7 @@ from gateway.core.errors import ReplicaError, ReplicaNotReady
 from gateway.core.http import Endpoint, HttpRequest, HttpResponse, Transport, fetch
 from gateway.core.parameters import Json
 
-__all__ = ["ABSENT", "REFUSED", "Asker", "Wanted", "shows_route"]
-
-REFUSED = (401, 403)
+_REFUSED = (401, 403)
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,14 +43,14 @@ class Asker:
         if body is not None:
             request = HttpRequest("POST", path, orjson.dumps(body))
         response = await fetch(self._transport, self._endpoint, request, self._timeout)
-        if response.status in REFUSED:
+        if response.status in _REFUSED:
             self.refusal = self.refusal or _failure(response)
         return response
 
     async def require(self, path: str, *, unless_refused: bool = False) -> Any:
         """The JSON at a path, or None if the server has no such thing. Its failure is raised."""
         response = await self.send(path)
-        if _is_failure(response) or (response.status in REFUSED and not unless_refused):
+        if _is_failure(response) or (response.status in _REFUSED and not unless_refused):
             raise _failure(response)
         return _json(response)
 
@@ -73,7 +71,7 @@ def shows_route(response: HttpResponse) -> bool:
     """Whether the answer to an empty POST comes from a route of an API."""
     if response.status == 200:
         return _json(response) is not None  # A web site may answer every path with a page.
-    is_error = response.status >= 400 and response.status not in REFUSED
+    is_error = response.status >= 400 and response.status not in _REFUSED
     return is_error and not lacks_route(response.status, bytes(response.body))
 
 

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 from urllib.parse import quote
 
-from gateway.backends.probing.asking import ABSENT, Asker
+from gateway.backends.failures import ABSENT
+from gateway.backends.probing.asking import Asker
 from gateway.core.capabilities import Capabilities
 from gateway.core.engines import EngineMetrics, MetricNames
 from gateway.core.errors import ReplicaError

@@ -9,15 +9,14 @@ from dataclasses import dataclass, replace
 from urllib.parse import quote, urlsplit
 
 from gateway.backends.failures import openai_failure
-from gateway.backends.probing.asking import REFUSED, Asker, Wanted, shows_route
+from gateway.backends.probing.asking import Asker, Wanted, shows_route
 from gateway.core.capabilities import Capabilities, ServedTemplate
-from gateway.core.engines import ENGINES, Engine
+from gateway.core.engines import ENGINES, UNKNOWN_ENGINE, Engine
 from gateway.core.errors import NoChatTemplate, ReplicaError, WrongModel
 from gateway.core.parameters import Json
 
 _ROUTES = {"chat": "/chat/completions", "completions": "/completions"}
 _VERSIONED_PATH = re.compile(r"/v\d\w*(/|$)")
-_UNKNOWN = next(name for name, engine in ENGINES.items() if engine.unknown)
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,14 +137,15 @@ async def _find_routes(asker: Asker, found: Capabilities) -> frozenset[str]:
         return found.traits.apis
     if found.asleep:
         return frozenset(_ROUTES)
-    apis = set()
+    apis, asker.refusal = set(), None
     for api, path in _ROUTES.items():
         response = await asker.send(found.root + path, {})
         failure = openai_failure(response.status, bytes(response.body))
-        if response.status in REFUSED and asker.refusal:
-            raise asker.refusal
         if shows_route(response) and not isinstance(failure, NoChatTemplate):
             apis.add(api)
+    refusal = None if apis else asker.refusal
+    if refusal and not shows_route(await asker.send(f"{found.root}/embeddings", {})):
+        raise refusal
     if found.traits.token_routes == "vllm" and not found.traits.unknown and len(apis) > 1:
         messages = [{"role": "user", "content": "Hi"}]
         response = await asker.send("/tokenize", {"model": found.model, "messages": messages})
@@ -167,7 +167,7 @@ async def _recognise(asker: Asker, listing: Listing | None) -> str:
             continue
         if all(re.search(info.ids, each) for each in ids) and await _read_info(asker, engine):
             return name
-    return by_owner or _UNKNOWN
+    return by_owner or UNKNOWN_ENGINE
 
 
 def _engine_by_owner(listing: Listing) -> str | None:
