@@ -46,6 +46,8 @@ class Runtime:
         for model in self.models.values():
             model.start(known_files)
         await self._storage.start()
+        is_adaptive = any(model.balance == "adaptive" for model in self.config.models.values())
+        self.state.fleet.connect(self.redis, adaptive=is_adaptive)
 
     async def close(self, *, reloading: bool = False) -> None:
         """Stop probing and loading; unless `reloading`, close the state too. Requests go on."""

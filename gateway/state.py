@@ -10,6 +10,7 @@ from gateway.config.schema import Config
 from gateway.models.discovery import Discovery
 from gateway.models.model import ModelState
 from gateway.observe.metrics import Metrics
+from gateway.routing.state import Fleet
 from gateway.shared.redis import RedisLink
 
 
@@ -44,12 +45,13 @@ class State:
         self.metrics = metrics or Metrics()
         self.meters: dict[str, Meter] = {}  # What each key has used, by its name.
         self.discovery = Discovery()
+        self.fleet = Fleet()
         self._models: dict[str, ModelState] = {}
         self._storages: list[Storage] = []  # Two while a reload moves to another Redis.
 
     def model(self, name: str) -> ModelState:
         if name not in self._models:
-            self._models[name] = ModelState(name)
+            self._models[name] = ModelState(name, self.fleet)
         return self._models[name]
 
     def storage(self, config: Config) -> Storage:
@@ -65,6 +67,8 @@ class State:
         """Let go of what this config has no use for; of everything, without one."""
         names = config.models if config else {}
         self._models = {name: state for name, state in self._models.items() if name in names}
+        if config is None:
+            await self.fleet.peers.close()
         for storage in list(self._storages):
             if config is None or storage.config != config.redis:
                 self._storages.remove(storage)

@@ -26,6 +26,8 @@ class Caller:
     ) -> None:
         self.name = key.name if key else ""
         self.admin = key is not None and key.admin
+        self.priority: str = key.priority if key else "normal"
+        self.max_concurrency = key.max_concurrency if key else None
         self.limited = meter is not None
         self._models = None if key is None or key.models is None else frozenset(key.models)
         self.restricted = self._models is not None  # Whether it has a list of models.

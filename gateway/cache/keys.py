@@ -20,6 +20,7 @@ _NOT_SHAPING = {
     "fallback",
     "health",
     "max_concurrency",
+    "max_total_concurrency",
     "queue",
     "retry",
     "timeouts",

@@ -54,5 +54,9 @@ class KeyConfig(Section):
     """Prompt and completion tokens together. Default: unlimited."""
     tokens_per_day: Count | None = None
     """The same, over the last 24 hours. Default: unlimited."""
+    priority: Literal["high", "normal", "low"] = "normal"
+    """Its rank in a model's queue. Under `adaptive`, `low` takes only the capacity that is left."""
+    max_concurrency: Count | None = None
+    """Requests that it may have on replicas at a time. More wait. Default: unlimited."""
     admin: bool = False
     """Whether it may use `/admin`."""

@@ -104,10 +104,9 @@ class KServeConfig(Section):
 class ModelConfig(Section):
     backends: Annotated[
         list[ReplicaConfig],
-        Field(min_length=1),
         BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
     ]
-    """The replicas: each a URL, or a mapping with one."""
+    """The replicas: each a URL, or a mapping with one. With none, requests wait for some."""
     api: Api = "auto"
     """What the replicas speak. `openai` means both the chat and the completions route."""
     engine: Engine = "auto"
@@ -128,10 +127,12 @@ class ModelConfig(Section):
     """Added to conversations that have no system message."""
     control_tokens: Literal["escape", "allow", "reject"] = "escape"
     """What to do with turn markers typed in user and tool messages."""
-    balance: Literal["round_robin", "least_busy", "prefix"] = "round_robin"
-    """How a replica is chosen."""
+    balance: Literal["round_robin", "least_busy", "prefix", "adaptive"] = "round_robin"
+    """How a replica is chosen. `adaptive` is the best for most pools."""
     max_concurrency: Count | None = None
     """Requests that each worker sends to one replica at a time. Default: unlimited."""
+    max_total_concurrency: Count | None = None
+    """The same, for all workers and instances on the Redis together. Default: unlimited."""
     timeouts: Timeouts = Timeouts()
     queue: QueueConfig = QueueConfig()
     health: HealthConfig = HealthConfig()

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from gateway.config.values import Duration, Section
+from gateway.config.values import Delay, Duration, Section
 
 
 class HealthConfig(Section):
@@ -16,9 +16,11 @@ class HealthConfig(Section):
 
 class QueueConfig(Section):
     size: Annotated[int, Field(ge=0)] = 1024
-    """Requests that may wait while every replica is at `max_concurrency`. More get a 429."""
+    """Requests that each key may have waiting for a place on a replica. More get a 429."""
     timeout: Duration = 60
     """The longest wait in the queue, after which a request gets a 429."""
+    wait_for_replica: Delay = 10
+    """How long a request is held while no replica is up and no fallback can answer."""
 
 
 class RetryConfig(Section):

@@ -31,6 +31,7 @@ from gateway.generation.steps import Steps
 from gateway.generation.usage import UsageSum, count_generated
 from gateway.routing.affinity import affinity_key
 from gateway.routing.pool import Replica
+from gateway.routing.prefixes import Fingerprint, fingerprint
 from gateway.upstream.attempt import Attempt, Overdue
 from gateway.upstream.context import RequestContext
 from gateway.upstream.failover import UpstreamTask
@@ -121,6 +122,7 @@ class ChoiceGroup(UpstreamTask):
 
     __slots__ = (
         "_attempt",
+        "_fingerprint",
         "_held",
         "_n",
         "_owner",
@@ -138,6 +140,7 @@ class ChoiceGroup(UpstreamTask):
         self._owner = owner
         self._n = translation.request.n
         self.committed = choices[0].seen
+        self._fingerprint: Fingerprint | None = None
         self._held: list[Event] = []
         self._reported: Usage | None = None
         self._prepared: PreparedRequest | None = None
@@ -145,6 +148,19 @@ class ChoiceGroup(UpstreamTask):
     @property
     def refusal(self) -> InvalidRequest | None:
         return self.translation.refusal
+
+    @property
+    def size(self) -> int:
+        return self.translation.request.size
+
+    @property
+    def streams(self) -> bool:
+        return self.translation.request.stream
+
+    def fingerprint(self) -> Fingerprint:
+        if self._fingerprint is None:
+            self._fingerprint = fingerprint(self.translation.request, self.translation.adapter)
+        return self._fingerprint
 
     def accepts(self, replica: Replica) -> bool:
         prepared = self.translation.prepared_for(replica)

@@ -22,7 +22,7 @@ from gateway.core.errors import Unavailable
 from gateway.core.http import Transport
 from gateway.core.parameters import ADAPTER_FIELDS, Json
 from gateway.routing.pool import Pool, Replica
-from gateway.routing.state import PoolState
+from gateway.routing.state import Fleet, PoolState
 
 logger = logging.getLogger(__name__)
 
@@ -35,9 +35,9 @@ _RENDERING_THREADS = 4
 class ModelState:
     """What is known of a model across reloads: its pool's state, and the files last loaded."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, fleet: Fleet | None = None) -> None:
         self.name = name
-        self.pool = PoolState(name)
+        self.pool = PoolState(name, fleet)
         self.tokenizer: str | None = None  # The setting that the files were loaded by.
         self.files: ModelFiles | None = None
         self.prompter: Prompter | None = None
@@ -162,9 +162,8 @@ class Model:
         return self.files.context_length if self.files else None
 
     def capabilities(self) -> list[Capabilities]:
-        """What its replicas can do. One with weight 0 has no say, unless all have."""
-        replicas = [r for r in self.pool.replicas if r.weight] or self.pool.replicas
-        return [known for replica in replicas if (known := replica.capabilities)]
+        """What each kind of its replicas can do. Weight 0 has no say, unless all have."""
+        return [known for replica in self.pool.kinds if (known := replica.capabilities)]
 
     def adapters(self) -> set[str]:
         """The LoRA adapters that its replicas list."""
@@ -196,8 +195,11 @@ class Model:
         for known, backends in self._backends.values():
             if known == capabilities:
                 made |= {backend.api: backend for backend in backends}
-        current = {id(replica.capabilities) for replica in self.pool.replicas}
-        self._backends = {key: entry for key, entry in self._backends.items() if key in current}
+                if made.keys() == capabilities.apis & BACKENDS.keys():
+                    break
+        if len(self._backends) > 2 * len(self.pool.replicas):
+            current = {id(replica.capabilities) for replica in self.pool.replicas}
+            self._backends = {key: kept for key, kept in self._backends.items() if key in current}
         backends = [
             made.get(api) or make(capabilities, self.config, self.files)
             for api, make in BACKENDS.items()

@@ -6,6 +6,7 @@ from itertools import islice
 
 from gateway.core.parameters import Json, Prompt
 from gateway.core.requests import TextRequest
+from gateway.routing.prefixes import substance
 
 # How prompts that a client has rendered itself usually open the model's turn.
 _ANSWER_MARKERS = (
@@ -50,15 +51,7 @@ def _chat_opening(messages: list[Json]) -> Iterator[str]:
         if isinstance(content, str):
             yield content
         else:
-            yield from map(_substance, content)
-
-
-def _substance(part: Json) -> str:
-    """A part's text or medium, without the cache markers that clients move on every turn."""
-    value = part.get(part["type"])
-    if isinstance(value, dict):
-        value = value.get("url") or value.get("data") or value.get("file_data")
-    return value if isinstance(value, str) else ""
+            yield from map(substance, content)
 
 
 def _prompt_opening(prompt: Prompt) -> str:

@@ -1,34 +1,36 @@
 """A request's place on a replica, through which it reports how the replica did."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from gateway.core.errors import Outcome
 from gateway.routing.replica import Replica, RoutingRequest
-from gateway.routing.stats import ReplicaStats
+
+if TYPE_CHECKING:
+    from gateway.routing.load import Job
+    from gateway.routing.places import Places
+    from gateway.routing.state import PoolState
 
 
 class Lease:
+    """One request's place on one replica, from the choice until `release`."""
+
     __slots__ = (
-        "_clock",
-        "_on_room",
         "_producing",
         "_sent",
+        "_state",
         "_stats",
         "_trial",
         "has_fallback",
+        "job",
         "on_frozen",
+        "places",
         "replica",
         "request",
         "tried",
     )
 
-    def __init__(
-        self,
-        replica: Replica,
-        request: RoutingRequest,
-        clock: Callable[[], float],
-        on_room: Callable[[ReplicaStats | None], None],
-    ) -> None:
+    def __init__(self, replica: Replica, request: RoutingRequest, state: "PoolState") -> None:
         self.replica = replica
         self.request = request
         self.tried = request.tried
@@ -36,9 +38,11 @@ class Lease:
         self.on_frozen: Callable[[], None] | None = None
         # Whether another model could take it now.
         self.has_fallback: Callable[[], bool] | None = None
-        self._clock = clock
-        self._on_room = on_room
-        self._sent = clock()
+        self.job: Job | None = None  # Under `adaptive`.
+        # The shared limits that it counts against.
+        self.places: tuple[tuple[Places, int], ...] = ()
+        self._state = state
+        self._sent = state.clock()
         self._producing = False
         self._trial = not replica.health.healthy
         self._stats = stats = replica.stats
@@ -57,13 +61,15 @@ class Lease:
         """Call at the first token, or the whole answer."""
         if self._producing or self not in self._stats.leases:
             return
-        health = self.replica.health
-        before = health.state
+        state, health = self._state, self.replica.health
+        before, now = health.state, state.clock()
         self._producing = True
         self.heard()
-        health.answer_began(self._sent, self._clock(), trial=self._trial)
-        if health.state is not before:
-            self._on_room(None)
+        health.answer_began(self._sent, now, trial=self._trial)
+        if self.job:
+            state.ledger.begin(self.job, now)
+        if self.job or health.state is not before:
+            self._offer_room()
 
     def release(self, outcome: Outcome, error: str = "") -> None:
         """Give the place back. Only the first call counts."""
@@ -71,13 +77,26 @@ class Lease:
         if self not in stats.leases:
             return
         self.on_frozen = self.has_fallback = None
-        before = health.state
+        state = self._state
         if outcome is Outcome.ANSWERED:
             self.produced()
             stats.leases.remove(self)
             health.answer_ended()
         else:
             stats.leases.remove(self)
-            health.request_lost(outcome, error, self._sent, self._clock(), trial=self._trial)
+            health.request_lost(outcome, error, self._sent, state.clock(), trial=self._trial)
+        if self.job:
+            state.ledger.end(self.job, outcome is Outcome.ANSWERED, state.clock())
+        if state.queue:
+            state.queue.charge(self.request.caller.name, state.clock() - self._sent)
         del self.request  # It may refer back to this lease, and holds the whole request.
-        self._on_room(stats if health.state is before else None)
+        for places, _ in self.places:
+            places.give_back()
+        self._offer_room()
+        for places, _ in self.places:
+            places.wake()
+
+    def _offer_room(self) -> None:
+        if queue := self._state.queue:
+            self._state.freed.appendleft(self.replica)
+            queue.serve()

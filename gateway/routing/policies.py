@@ -1,12 +1,28 @@
-"""Ways to choose one of the replicas that could take a request."""
+"""Ways to choose one of the replicas that could take a request.
 
+In a small pool a policy compares all of them. In a large one it first draws up a shortlist, so
+that the cost of choosing does not grow with the pool.
+"""
+
+import heapq
 import math
+import random
+from abc import ABC, abstractmethod
+from bisect import bisect
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from hashlib import blake2b
-from typing import Protocol
+from itertools import accumulate
 
+from gateway.routing.adaptive import Adaptive, Plans
+from gateway.routing.queue import Wait
 from gateway.routing.replica import Replica, RoutingRequest
+
+SMALL_POOL = 32
+_SHORTLIST = 8
+# How many replicas a shortlist may pass over before the pool looks at all of them.
+_MAX_SKIPPED = 64
 
 # Credits closer than this are equal, so that rounding does not reorder the turns.
 _ROUNDING = 1e-6
@@ -15,14 +31,37 @@ _ROUNDING = 1e-6
 # a few requests, without which a nearly idle pool would scatter its conversations.
 _LOAD_FACTOR = 1.25
 _LOAD_SLACK = 2
+_RING_POINTS = 8
+
+Usable = Callable[[Replica], bool]
 
 
-class Policy(Protocol):
-    def choose(self, candidates: Sequence[Replica], request: RoutingRequest) -> Replica:
-        """There is at least one candidate, and every weight is positive."""
+class Policy(ABC):
+    """Chooses among one list of replicas, all of positive weight."""
+
+    def __init__(self, replicas: Sequence[Replica]) -> None:
+        self._replicas = replicas
+
+    @abstractmethod
+    def choose(
+        self, candidates: Sequence[Replica], request: RoutingRequest, now: float, plans: Plans
+    ) -> Replica | Wait:
+        """One of the candidates, of which there is at least one; or why the request should wait."""
+
+    def shortlist(self, request: RoutingRequest, usable: Usable) -> list[Replica]:
+        """A few usable replicas of a large pool: by default, drawn at random by weight."""
+        for _ in range(_MAX_SKIPPED // _SHORTLIST):
+            drawn = random.choices(self._replicas, cum_weights=self._cumulative, k=_SHORTLIST)
+            if found := list(filter(usable, drawn)):
+                return found
+        return []
+
+    @cached_property
+    def _cumulative(self) -> list[float]:
+        return list(accumulate(replica.weight for replica in self._replicas))
 
 
-class RoundRobin:
+class _Credits:
     """Each request credits its candidates with their shares of it; the one owed most pays for it.
 
     So a replica gets the sum of its shares, even where the candidates differ between requests.
@@ -31,7 +70,9 @@ class RoundRobin:
     def __init__(self) -> None:
         self._credits: defaultdict[Replica, float] = defaultdict(float)
 
-    def choose(self, candidates: Sequence[Replica], request: RoutingRequest) -> Replica:
+    def take_turn(self, candidates: Sequence[Replica]) -> Replica:
+        if len(candidates) == 1:
+            return candidates[0]
         credits = self._credits
         total = 0.0
         for replica in candidates:
@@ -45,13 +86,62 @@ class RoundRobin:
         return chosen
 
 
-class LeastBusy:
+class _Rotation:
+    """Stride scheduling: a replica's turns come at intervals of one over its weight."""
+
+    def __init__(self, replicas: Sequence[Replica]) -> None:
+        self._heap = [(0.5 / r.weight, order, 0.5, r) for order, r in enumerate(replicas)]
+        heapq.heapify(self._heap)
+
+    @property
+    def next(self) -> Replica:
+        return self._heap[0][-1]
+
+    def advance(self) -> Replica:
+        _, order, turns, replica = self._heap[0]
+        heapq.heapreplace(self._heap, ((turns + 1) / replica.weight, order, turns + 1, replica))
+        return replica
+
+
+class RoundRobin(Policy):
+    """Each replica in turn, exactly by weight."""
+
+    def __init__(self, replicas: Sequence[Replica]) -> None:
+        super().__init__(replicas)
+        self._credits = _Credits()
+
+    def choose(
+        self, candidates: Sequence[Replica], request: RoutingRequest, now: float, plans: Plans
+    ) -> Replica:
+        return self._credits.take_turn(candidates)
+
+    def shortlist(self, request: RoutingRequest, usable: Usable) -> list[Replica]:
+        rotation, selective = self._rotations
+        for _ in range(_MAX_SKIPPED):
+            if usable(rotation.next):
+                return [rotation.advance()]
+            if rotation.next.health.healthy and not request.accepts(rotation.next):
+                # Requests that only some replicas take must not upset the others' order.
+                rotation = selective
+            if not usable(rotation.next):
+                rotation.advance()
+        return []
+
+    @cached_property
+    def _rotations(self) -> tuple[_Rotation, _Rotation]:
+        return _Rotation(self._replicas), _Rotation(self._replicas)
+
+
+class LeastBusy(Policy):
     """The fewest requests in flight for its weight. Equals take turns."""
 
-    def __init__(self) -> None:
-        self._turns = RoundRobin()
+    def __init__(self, replicas: Sequence[Replica]) -> None:
+        super().__init__(replicas)
+        self._credits = _Credits()
 
-    def choose(self, candidates: Sequence[Replica], request: RoutingRequest) -> Replica:
+    def choose(
+        self, candidates: Sequence[Replica], request: RoutingRequest, now: float, plans: Plans
+    ) -> Replica:
         idlest: list[Replica] = []
         least = math.inf
         for replica in candidates:
@@ -60,13 +150,15 @@ class LeastBusy:
                 idlest, least = [replica], load
             elif load == least:
                 idlest.append(replica)
-        return self._turns.choose(idlest, request)
+        return self._credits.take_turn(idlest)
 
 
-class Prefix:
+class Prefix(Policy):
     """Weighted rendezvous hashing with bounded load. It has no state, so instances agree."""
 
-    def choose(self, candidates: Sequence[Replica], request: RoutingRequest) -> Replica:
+    def choose(
+        self, candidates: Sequence[Replica], request: RoutingRequest, now: float, plans: Plans
+    ) -> Replica:
         key = request.affinity()
         load, weight = 1, 0.0
         for replica in candidates:
@@ -81,14 +173,73 @@ class Prefix:
                     chosen, best = replica, score
         return chosen
 
+    def shortlist(self, request: RoutingRequest, usable: Usable) -> list[Replica]:
+        """The replicas that follow the conversation on a hash ring."""
+        points, owners = self._ring
+        start = bisect(points, _draw(request.affinity(), ""))
+        for first in range(start, start + _MAX_SKIPPED, _SHORTLIST):
+            if found := list(filter(usable, owners[first : first + _SHORTLIST])):
+                return found
+        return []
+
+    @cached_property
+    def _ring(self) -> tuple[list[float], list[Replica]]:
+        ring = {
+            _draw(bytes([point]), replica.name): replica
+            for replica in self._replicas
+            for point in range(_RING_POINTS)
+        }
+        points = sorted(ring)
+        owners = [ring[point] for point in points]
+        return points, owners + owners[:_MAX_SKIPPED]
+
+
+class Soonest(Policy):
+    """`adaptive`: the replica that will answer soonest. If that one is saturated, wait for it."""
+
+    def __init__(self, replicas: Sequence[Replica], adaptive: Adaptive) -> None:
+        super().__init__(replicas)
+        self._adaptive = adaptive
+        self._credits = _Credits()
+        self._by_name = {replica.name: replica for replica in replicas}
+
+    def choose(
+        self, candidates: Sequence[Replica], request: RoutingRequest, now: float, plans: Plans
+    ) -> Replica | Wait:
+        adaptive, stream, prompt = self._adaptive, request.streams, request.fingerprint()
+        low = request.caller.priority == "low"
+        if low:
+            adaptive.allot(self._replicas, now)
+            candidates = [r for r in candidates if adaptive.loads[r.name].allowance]
+        best = adaptive.best(candidates, prompt, stream, now, plans)
+        if ready := [replica for replica in best if adaptive.has_room(replica, stream, low, now)]:
+            return self._credits.take_turn(ready)
+        others = [replica for replica in candidates if adaptive.has_room(replica, stream, low, now)]
+        if not others:
+            return Wait.SATURATED
+        if low:  # What counts for it is that no capacity goes unused.
+            return self._credits.take_turn(adaptive.best(others, prompt, stream, now, plans))
+        adaptive.plan(best[0], prompt, plans)
+        return Wait.UNSUITED
+
+    def shortlist(self, request: RoutingRequest, usable: Usable) -> list[Replica]:
+        _, held = self._adaptive.cached(request.fingerprint())
+        holders = (self._by_name.get(load.name) for load in held)
+        return [r for r in holders if r and usable(r)] + super().shortlist(request, usable)
+
 
 def _draw(key: bytes, name: str) -> float:
     """A number in (0, 1] that looks random and is the same in every process."""
     return (int.from_bytes(blake2b(key + name.encode(), digest_size=6).digest()) + 1) / 2**48
 
 
-POLICIES: Mapping[str, Callable[[], Policy]] = {
-    "round_robin": RoundRobin,
-    "least_busy": LeastBusy,
-    "prefix": Prefix,
-}
+def make_policy(name: str, replicas: Sequence[Replica], adaptive: Adaptive) -> Policy:
+    """The policy that `balance` names."""
+    if name == "adaptive":
+        return Soonest(replicas, adaptive)
+    simple: dict[str, Callable[[Sequence[Replica]], Policy]] = {
+        "round_robin": RoundRobin,
+        "least_busy": LeastBusy,
+        "prefix": Prefix,
+    }
+    return simple[name](replicas)

@@ -1,25 +1,48 @@
 """The replicas of one model, and who gets which."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 from gateway.config.models import ModelConfig, ReplicaConfig
-from gateway.core.capabilities import Capabilities, Prober
+from gateway.core.capabilities import Capabilities
+from gateway.core.engines import EngineMetrics
 from gateway.core.errors import Outcome, Unavailable
 from gateway.core.http import Endpoint
 from gateway.core.parameters import Json
+from gateway.routing.adaptive import Plans
 from gateway.routing.discovery import Resolver, system_resolver
 from gateway.routing.health import State
 from gateway.routing.lease import Lease
 from gateway.routing.monitor import Monitor
-from gateway.routing.policies import POLICIES
+from gateway.routing.places import Places
+from gateway.routing.policies import SMALL_POOL, make_policy
+from gateway.routing.queue import Wait, Waiter
 from gateway.routing.replica import Replica, RoutingRequest
 from gateway.routing.replica_set import ReplicaSet
+from gateway.routing.reports import ReportingProber, ReportPoller
 from gateway.routing.state import PoolState
 
 __all__ = ["Lease", "Pool", "Replica", "RoutingRequest"]
 
 _ERRORS_SHOWN = 5
+_RETRY_AFTER = 5
+_RECHECK = 0.25
+_PROBE_PATIENCE = 1.0
+# Under `adaptive` a key's short prompts overtake its long ones, which lose at most this multiple
+# of their own prefill time, and this share of the queue's timeout.
+_OVERTAKING = 8.0
+_MAX_OVERTAKING = 0.25
+_ABSENT = (State.DOWN, State.LOADING, State.DRAINING)
+
+
+@dataclass(slots=True)
+class _Stay:
+    """One request's time in the queue."""
+
+    request: RoutingRequest
+    since: float
+    is_held: bool  # Whether it has found no replica up.
 
 
 class Pool:
@@ -33,7 +56,7 @@ class Pool:
         self,
         state: PoolState,
         config: ModelConfig,
-        make_prober: Callable[[Endpoint, ReplicaConfig], Prober],
+        make_prober: Callable[[Endpoint, ReplicaConfig], ReportingProber],
         *,
         resolver: Resolver = system_resolver,
     ) -> None:
@@ -43,8 +66,19 @@ class Pool:
         self._make_prober = make_prober
         self._clock = state.clock
         self._limit = config.max_concurrency or sys.maxsize
+        self._total_limit = config.max_total_concurrency
+        self._is_adaptive = config.balance == "adaptive"
         self._queue = state.queue
         self._closed = False
+        self._kinds: list[Replica] | None = None
+        self._seen: dict[Replica, tuple[State, Capabilities | None]] = {}
+        self._probers: dict[Replica, ReportingProber] = {}
+        self._reports = ReportPoller(
+            state.ledger.adaptive,
+            lambda: self._weighted,
+            self._read_metrics,
+            lambda: 1 + len(state.fleet.peers),
+        )
         self._replicas: ReplicaSet = ReplicaSet(
             state,
             config,
@@ -59,6 +93,17 @@ class Pool:
         return self._replicas.replicas
 
     @property
+    def kinds(self) -> Sequence[Replica]:
+        """One replica for each different `Capabilities`. Weight 0 has no say, unless all have."""
+        if self._kinds is None:
+            self._kinds = []
+            for replica in self._weighted or self.replicas:
+                known = replica.capabilities
+                if known and all(known != other.capabilities for other in self._kinds):
+                    self._kinds.append(replica)
+        return self._kinds
+
+    @property
     def queued(self) -> int:
         return len(self._queue)
 
@@ -71,7 +116,10 @@ class Pool:
     async def start(self) -> None:
         """Begin resolving and probing. Returns when every new replica has had its first probe."""
         self._state.pools.append(self)
+        self._reset_policies()
         await self._replicas.start()
+        if self._is_adaptive and not self._closed:
+            self._reports.want(once=True)
 
     async def close(self) -> None:
         """Stop probing. Leases stay valid, and requests under way can still wait and retry."""
@@ -80,52 +128,55 @@ class Pool:
             self._state.pools.remove(self)
         self._queue.serve()
         await self._replicas.close()
+        await self._reports.close()
 
     def try_acquire(self, request: RoutingRequest) -> Lease | None:
-        """A place on a replica, if one can be had without waiting."""
-        if self._closed and (current := self._current()) is not self:
-            return current.try_acquire(request)
-        now = self._clock()
-        retry = bool(request.tried)
-        policy = self._retry_policy if retry else self._policy
-        while candidates := self._candidates(request, now, retry):
-            replica = policy.choose(candidates, request)
-            health = replica.health
-            before = health.state
-            health.review(now)
-            if health.state is before:
-                if not retry:
-                    self._state.budget.count_request(now)
-                return Lease(replica, request, self._clock, self._queue.serve)
-        return None
+        """A place on a replica, if one can be had without waiting for it or for Redis."""
+        pool = self._current() if self._closed else self
+        is_limited = pool._total_limit or request.caller.max_concurrency
+        if self._queue or (is_limited and self._state.fleet.places.is_shared):
+            return None
+        lease = pool._place(request, {})
+        return lease if isinstance(lease, Lease) else None
 
-    async def acquire(self, request: RoutingRequest) -> Lease:
-        """Raises `RateLimited` from the queue, or `Unavailable` with nothing to wait for."""
-        pool = self._current()
-        await pool._replicas.identify(enough=lambda: self.has_other(request))
-        if lease := self._attempt(request):
-            return lease
-        config, retry = pool._config.queue, bool(request.tried)
-        # The requests of a dead replica were admitted once, and find room in a full queue.
-        reserve = pool._limit * len(pool.replicas) if retry else 0
-        return await self._queue.wait(
-            lambda: self._attempt(request),
-            retry=retry,
-            size=config.size + reserve,
-            timeout=config.timeout,
-        )
+    async def acquire(self, request: RoutingRequest, *, after_outage: bool = False) -> Lease:
+        """Wait for a place. `after_outage` keeps the request from replicas that are not up.
+
+        Raises `RateLimited` from the queue, or `Unavailable` with nothing to wait for.
+        """
+        pool, stay = self._current(), _Stay(request, self._clock(), after_outage)
+        if not self._queue.in_outage:
+            await pool._replicas.identify(enough=lambda: self.has_other(request))
+        while True:
+            lease = None if self._queue else pool._attempt(stay, {})
+            if not isinstance(lease, Lease):
+                lease = await pool._wait(stay)
+            if not lease.places or await _confirm(lease):
+                return lease
 
     def has_other(self, request: RoutingRequest) -> bool:
         """Whether a replica is left to try, even one that is full or looks down."""
-        return bool(self._current()._eligible(request))
+        return any(self._current()._eligible(request))
+
+    async def is_worth_waiting(self, request: RoutingRequest, suspect: Replica | None) -> bool:
+        """Whether a request that has run out of replicas should wait for one to come back.
+
+        `suspect` may have died under the request, and is probed first.
+        """
+        pool = self._current()
+        if not pool._may_hold(request):
+            return False
+        if suspect and _is_up(suspect):
+            await pool._replicas.passes_probe(suspect, _PROBE_PATIENCE)
+        return not any(map(_is_up, self._current()._weighted))
 
     def refuse_if_stuck(self, request: RoutingRequest) -> None:
         """Raise `Unavailable` if the most promising replica would only keep the request waiting."""
         pool, now = self._current(), self._clock()
-        healths = [replica.health for replica in pool._eligible(request)]
-        if any(health.admits(now) for health in healths):
+        if any(replica.health.admits(now) for replica in pool._eligible(request)):
             return
-        if min((health.state for health in healths), default=None) in (State.STALLED, State.FROZEN):
+        best = min((replica.health.state for replica in pool._eligible(request)), default=None)
+        if best in (State.STALLED, State.FROZEN):
             raise pool._unavailable()
 
     def may_retry(self, outcome: Outcome, lease: Lease) -> bool:
@@ -143,10 +194,16 @@ class Pool:
         return moved or self._state.budget.spend(pool._config.retry, self._clock())
 
     def status(self) -> Json:
+        adaptive, now = self._state.ledger.adaptive, self._clock()
         return {
             "balance": self._config.balance,
             "queued": self.queued,
-            "replicas": [replica.status() for replica in self.replicas],
+            "queued_by_priority": self._queue.by_priority(),
+            "replicas": [
+                replica.status()
+                | {"load": adaptive.status(replica, now) if self._is_adaptive else None}
+                for replica in self.replicas
+            ],
         }
 
     def _current(self) -> "Pool":
@@ -160,59 +217,183 @@ class Pool:
                     return pool
         return self
 
-    def _eligible(self, request: RoutingRequest) -> list[Replica]:
-        replicas: Sequence[Replica] = self._replicas.replicas
-        if request.tried:
-            # An error now is better than a wait at a frozen replica.
-            tried = {replica.name for replica in request.tried}
-            replicas = [
-                replica
-                for replica in replicas
-                if replica.name not in tried and replica.health.state is not State.FROZEN
-            ]
-        return [
-            replica
-            for replica in replicas
-            if replica.weight
-            and replica.health.capabilities is not None
-            and request.accepts(replica)
-        ]
+    def _eligible(self, request: RoutingRequest) -> Iterator[Replica]:
+        tried = {replica.name for replica in request.tried}
+        for replica in self._weighted:
+            health = replica.health
+            # After a failure, an error now is better than a wait at a frozen replica.
+            if tried and (replica.name in tried or health.state is State.FROZEN):
+                continue
+            if health.capabilities is not None and request.accepts(replica):
+                yield replica
 
-    def _candidates(self, request: RoutingRequest, now: float, retry: bool) -> list[Replica]:
-        candidates = self._eligible(request)
+    def _candidates(self, request: RoutingRequest, now: float) -> list[Replica]:
+        candidates = list(self._eligible(request))
         for replica in candidates:
             if not replica.health.healthy:
-                candidates = _most_promising(candidates, now, retry)
+                candidates = _most_promising(candidates, now, bool(request.tried))
                 break
-        if self._limit == sys.maxsize:
+        if self._limit == sys.maxsize and not self._total_limit:
             return candidates
-        return [replica for replica in candidates if replica.in_flight < self._limit]
+        return list(filter(self._has_room, candidates))
 
-    def _attempt(self, request: RoutingRequest) -> Lease | None:
-        if lease := self.try_acquire(request):
-            return lease
-        pool = self._current()
-        if pool._eligible(request):
-            return None
-        if not pool._closed and any(
-            replica.weight and replica.health.state is State.STARTING for replica in pool.replicas
-        ):
-            return None
+    def _shortlist(self, request: RoutingRequest, now: float) -> list[Replica]:
+        """A few candidates from a large pool, or none if they are hard to find."""
+        tried = {replica.name for replica in request.tried}
+        is_limited = self._limit != sys.maxsize or self._total_limit
+
+        def usable(replica: Replica) -> bool:
+            health = replica.health
+            return (
+                (health.healthy or (not tried and health.admits(now)))
+                and replica.name not in tried
+                and (not is_limited or self._has_room(replica))
+                and request.accepts(replica)
+            )
+
+        found = (self._retry_policy if tried else self._policy).shortlist(request, usable)
+        if self._queue and (self._is_adaptive or not found):
+            found += [r for r in self._state.freed if r in self._members and usable(r)]
+        return found
+
+    def _has_room(self, replica: Replica) -> bool:
+        return replica.in_flight < self._limit and (
+            not self._total_limit or self._places[replica].has_room(self._total_limit, self._queue)
+        )
+
+    def _place(self, request: RoutingRequest, plans: Plans) -> Lease | Wait:
+        """Choose a replica and take a place on it, or say why not."""
+        state, now, caller = self._state, self._clock(), request.caller
+        limits: tuple[tuple[Places, int], ...] = ()
+        if caller.max_concurrency:
+            places = state.fleet.places[f"key {caller.name}"]
+            if not places.has_room(caller.max_concurrency, self._queue):
+                return Wait.KEY
+            limits = ((places, caller.max_concurrency),)
+        policy = self._retry_policy if request.tried else self._policy
+        while True:
+            candidates = self._shortlist(request, now) if self._is_large else None
+            if not (candidates := candidates or self._candidates(request, now)):
+                return Wait.FULL
+            replica = policy.choose(candidates, request, now, plans)
+            if isinstance(replica, Wait):
+                return replica
+            before = replica.health.state
+            replica.health.review(now)
+            if replica.health.state is before:
+                break
+        if not request.tried:
+            state.budget.count_request(now)
+        lease = Lease(replica, request, state)
+        if self._total_limit:
+            limits += ((self._places[replica], self._total_limit),)
+        lease.places = limits
+        for places, _ in limits:
+            places.take()
+        if self._is_adaptive:
+            load, low = state.ledger.adaptive.loads[replica.name], caller.priority == "low"
+            lease.job = state.ledger.place(load, request.fingerprint(), request.streams, low, now)
+            if not self._closed:
+                self._reports.want()
+        return lease
+
+    def _attempt(self, stay: _Stay, plans: Plans) -> Lease | Wait:
+        """One try for a waiting request. Raises `Unavailable` if there is nothing to wait for."""
+        pool, request = self._current(), stay.request
+        # Once one request has found every replica gone, the others need not try each of them.
+        was_out = stay.is_held or self._queue.in_outage
+        if was_out and pool._hold(stay):
+            return Wait.OUTAGE
+        outcome = pool._place(request, plans)
+        if isinstance(outcome, Lease) or outcome in (Wait.KEY, Wait.UNSUITED):
+            return outcome
+        if pool.has_other(request):
+            return outcome if pool._suits_all(request) else Wait.UNSUITED
+        if not pool._closed and any(r.health.state is State.STARTING for r in pool._weighted):
+            return Wait.UNSUITED
+        if pool._hold(stay):
+            return Wait.OUTAGE
         raise pool._unavailable()
 
+    def _suits_all(self, request: RoutingRequest) -> bool:
+        """Whether a request that finds no room proves that others would find none."""
+        replicas = self.kinds if self._is_large else self._weighted
+        return not request.tried and all(request.accepts(r) for r in replicas if r.capabilities)
+
+    def _may_hold(self, request: RoutingRequest) -> bool:
+        wait = self._config.queue.wait_for_replica
+        return wait > 0 and not self._closed and not request.can_fall_back()
+
+    def _hold(self, stay: _Stay) -> bool:
+        """Whether the request is to wait for a replica to come up. Raises if it waited in vain."""
+        request = stay.request
+        if any(map(_is_up, self._weighted)):
+            stay.is_held = False
+            return False
+        refused = self.kinds and not any(map(request.accepts, self.kinds))
+        if refused or not self._may_hold(request):
+            return False
+        stay.is_held, now, began = True, self._clock(), self._queue.outage_began
+        waited = 0 if began is None else now - max(began, stay.since)
+        if waited >= self._config.queue.wait_for_replica:
+            raise self._unavailable()
+        return True
+
+    async def _wait(self, stay: _Stay) -> Lease:
+        request, config, rank = stay.request, self._config.queue, stay.since
+        caller, retry = request.caller, bool(request.tried)
+        if self._is_adaptive:
+            prefill = self._state.ledger.adaptive.forecast(request.fingerprint())
+            rank += min(_OVERTAKING * prefill, _MAX_OVERTAKING * config.timeout)
+        waiter = Waiter(
+            attempt=lambda plans: self._attempt(stay, plans),
+            key=caller.name,
+            priority=caller.priority,
+            retry=retry,
+            kind=(self, caller.priority, self._is_adaptive and request.streams),
+            size=request.size,
+            since=stay.since,
+            rank=rank,
+            timeout=config.timeout,
+        )
+        # The requests of a dead replica were admitted once, and find room in a full queue.
+        return await self._queue.wait(waiter, sys.maxsize if retry else config.size)
+
     def _unavailable(self) -> Unavailable:
-        reasons = [f"{replica.name}: {_excuse(replica)}" for replica in self.replicas]
-        if len(reasons) > _ERRORS_SHOWN:
-            reasons[_ERRORS_SHOWN:] = [f"And {len(reasons) - _ERRORS_SHOWN} more."]
-        return Unavailable(f"No replica of '{self.name}' is available. {' '.join(reasons)}")
+        reasons = [f"{r.name}: {_excuse(r)}" for r in self.replicas[:_ERRORS_SHOWN]]
+        if len(self.replicas) > _ERRORS_SHOWN:
+            reasons.append(f"And {len(self.replicas) - _ERRORS_SHOWN} more.")
+        return Unavailable(
+            f"No replica of '{self.name}' is available. {' '.join(reasons) or 'It has none.'}",
+            retry_after=_RETRY_AFTER,
+        )
 
     def _reset_policies(self) -> None:
-        self._policy = POLICIES[self._config.balance]()
-        # Retries take turns of tcurrent own, so that first attempts keep tcurrent exact order.
-        self._retry_policy = POLICIES[self._config.balance]()
+        """Call when the replicas have changed."""
+        state, adaptive = self._state, self._state.ledger.adaptive
+        self._weighted = [replica for replica in self.replicas if replica.weight]
+        self._members = set(self._weighted)
+        self._is_large = len(self._weighted) > SMALL_POOL
+        self._kinds = None
+        self._seen = {r: seen for r, seen in self._seen.items() if r in self._members}
+        self._probers = {r: made for r, made in self._probers.items() if r in self._members}
+        self._policy = make_policy(self._config.balance, self._weighted, adaptive)
+        # Retries take turns of their own, so that first attempts keep their exact order.
+        self._retry_policy = make_policy(self._config.balance, self._weighted, adaptive)
+        limited = self._weighted if self._total_limit else []
+        self._places = {r: state.fleet.places[f"replica {self.name} {r.name}"] for r in limited}
+        if self._is_adaptive:
+            adaptive.enrol(self.replicas)
+        self._queue.recheck_after = (
+            adaptive.recheck_after if self._is_adaptive else lambda: _RECHECK
+        )
+
+    async def _read_metrics(self, replica: Replica) -> EngineMetrics | None:
+        prober, known = self._probers.get(replica), replica.capabilities
+        return await prober.read_metrics(known) if prober and known else None
 
     def _make_monitor(self, replica: Replica) -> Monitor:
-        prober = self._make_prober(replica.endpoint, replica.config)
+        prober = self._probers[replica] = self._make_prober(replica.endpoint, replica.config)
         return Monitor(
             replica, prober, self._config.health.interval, self._clock, self._on_probed, self._admit
         )
@@ -221,7 +402,10 @@ class Pool:
         return self._state.agreement.admit(replica, found, self.replicas, self._config.model)
 
     def _on_probed(self, replica: Replica) -> None:
-        self._queue.serve()
+        seen = replica.health.state, replica.capabilities
+        if seen != self._seen.get(replica):
+            self._seen[replica], self._kinds = seen, None
+            self._queue.serve()
         if replica.health.state is State.FROZEN:
             for lease in list(replica.stats.leases):
                 if lease.on_frozen and self._has_refuge(lease):
@@ -233,6 +417,25 @@ class Pool:
             return True
         now = self._clock()
         return any(replica.health.admits(now) for replica in self._eligible(lease.request))
+
+
+async def _confirm(lease: Lease) -> bool:
+    """Have Redis confirm the lease's places, or else give them back."""
+    confirmed = False
+    try:
+        for places, limit in lease.places:
+            if not await places.confirm(limit):
+                return False
+        confirmed = True
+    finally:
+        if not confirmed:
+            lease.replica.stats.requests -= 1
+            lease.release(Outcome.NEUTRAL)
+    return True
+
+
+def _is_up(replica: Replica) -> bool:
+    return replica.capabilities is not None and replica.health.state not in _ABSENT
 
 
 def _most_promising(replicas: list[Replica], now: float, retry: bool) -> list[Replica]:

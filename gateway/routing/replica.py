@@ -9,6 +9,7 @@ from gateway.core.capabilities import Capabilities
 from gateway.core.http import Endpoint
 from gateway.core.parameters import Json
 from gateway.routing.health import Health
+from gateway.routing.prefixes import Fingerprint
 from gateway.routing.stats import ReplicaStats
 
 
@@ -39,13 +40,12 @@ class Replica:
             "name": self.name,
             "url": self.endpoint.url,
             "address": self.endpoint.address,
-            "state": "draining" if draining else health.state.name.lower(),
-            "healthy": health.healthy,
+            **health.status(),
+            **({"state": "draining"} if draining else {}),
             "weight": self.weight,
             "in_flight": self.in_flight,
             "requests": self.stats.requests,
             "failures": self.stats.failures,
-            "last_error": health.last_error,
             "apis": sorted(known.apis) if known else [],
             "engine": known.engine if known else None,
             "model": known.model if known else None,
@@ -54,14 +54,39 @@ class Replica:
         }
 
 
+class Caller(Protocol):
+    """What the pool needs to know of a key."""
+
+    name: str
+    priority: str
+    max_concurrency: int | None
+
+
 class RoutingRequest(Protocol):
     """What the pool needs to know of a request."""
 
     @property
     def tried(self) -> Collection[Replica]: ...
 
+    @property
+    def caller(self) -> Caller: ...
+
+    @property
+    def size(self) -> int:
+        """About how many bytes its prompt has."""
+
+    @property
+    def streams(self) -> bool:
+        """Whether its first output is a token, and not the whole answer."""
+
     def accepts(self, replica: Replica, /) -> bool:
         """Asked only of replicas with capabilities. After a reload they may be the new pool's."""
 
     def affinity(self) -> bytes:
         """Asked only by the `prefix` policy."""
+
+    def fingerprint(self) -> Fingerprint:
+        """Asked only by the `adaptive` policy, and more than once."""
+
+    def can_fall_back(self) -> bool:
+        """Whether another model could answer it now."""

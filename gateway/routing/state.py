@@ -1,6 +1,7 @@
 """What routing knows of one model, whatever the config says."""
 
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
@@ -8,22 +9,47 @@ from weakref import WeakValueDictionary
 from gateway.routing.agreement import Agreement
 from gateway.routing.budget import RetryBudget
 from gateway.routing.discovery import Host
+from gateway.routing.peers import Ledger, Peers
+from gateway.routing.places import PlaceRegistry
 from gateway.routing.queue import Queue
 from gateway.routing.replica import Replica
 from gateway.routing.stats import LatencyAverage, ReplicaStats
+from gateway.shared.redis import RedisLink
 
 if TYPE_CHECKING:
     from gateway.routing.pool import Pool
 
 
+_FREED_REMEMBERED = 4
+
+
+class Fleet:
+    """What all of a process's pools share with one another, and through Redis with its peers."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self.peers = Peers(clock)
+        self.places = PlaceRegistry()
+
+    def connect(self, redis: RedisLink, *, adaptive: bool) -> None:
+        """Call when a config takes effect. Load is shared only if one of its models is adaptive."""
+        self.places.redis = redis if redis.configured else None
+        self.peers.connect(self.places.redis if adaptive else None)
+
+
 class PoolState:
     """A model's queue, retry budget and replica state. Every config's `Pool` works on the same."""
 
-    def __init__(self, name: str, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self, name: str, fleet: Fleet | None = None, clock: Callable[[], float] = time.monotonic
+    ) -> None:
         self.name = name
         self.clock = clock
         self.queue = Queue(name, clock)
         self.agreement = Agreement(name)
+        self.fleet = fleet or Fleet(clock)
+        self.ledger = Ledger(name, self.fleet.peers, self.queue.serve)
+        # Where room was last made. A large, full pool looks there first.
+        self.freed: deque[Replica] = deque(maxlen=_FREED_REMEMBERED)
         self.budget = RetryBudget()
         self.latency = LatencyAverage()
         self.pools: list[Pool] = []  # Those that run: two during a reload, the older one first.

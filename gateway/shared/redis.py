@@ -36,6 +36,13 @@ COMMANDS: dict[str, tuple[Argument, ...]] = {
     "PTTL": (),
     "DEL": (),
     "UNLINK": (),
+    # A key has one type at a time, so each group leaves none behind.
+    "HSET": ("f", ""),
+    "HGETALL": (),
+    "HDEL": ("f",),
+    "XADD": ("*", "f", ""),
+    "XREAD": (),  # Its key does not come first.
+    "PEXPIRE": (0,),
 }
 KEYLESS_COMMANDS: dict[str, tuple[Argument, ...]] = {"PING": (), "TIME": (), "SCAN": (0,)}
 
@@ -143,10 +150,11 @@ class RedisLink:
         # A lone node of a cluster takes only some keys.
         for key in (f"{self.prefix}{secrets.token_hex(8)}" for _ in range(16)):
             keyed = {name: (key, *rest) for name, rest in COMMANDS.items()}
+            keyed["XREAD"] = ("STREAMS", key, 0)
             for name, arguments in (keyed | KEYLESS_COMMANDS).items():
                 names.append(name)
                 commands.append(("EVAL", script, 1, key, name, *arguments))
-        async with self._own_client() as client, asyncio.timeout(_GIVE_UP):
+        async with self.own_client() as client, asyncio.timeout(_GIVE_UP):
             await client.ping()
             replies = zip(names, await client.run(commands), strict=True)
             refused = {name: reply for name, reply in replies if isinstance(reply, Exception)}
@@ -157,7 +165,7 @@ class RedisLink:
 
     async def delete_matching(self, pattern: str) -> None:
         """Delete the keys that match after the prefix, or raise `RedisUnavailable`."""
-        async with self._own_client() as client:
+        async with self.own_client() as client:
             await client.delete_matching(self.prefix + pattern, _GIVE_UP)
 
     def status(self) -> Json:
@@ -175,7 +183,7 @@ class RedisLink:
         return RedisClient(self._config, self._client)
 
     @contextlib.asynccontextmanager
-    async def _own_client(self) -> AsyncIterator["RedisClient"]:
+    async def own_client(self) -> AsyncIterator["RedisClient"]:
         """For slow work, which must not hold up the commands of requests."""
         try:
             client = self._new_client()

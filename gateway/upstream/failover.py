@@ -5,10 +5,19 @@ import random
 import time
 from abc import ABC, abstractmethod
 
-from gateway.core.errors import GatewayError, InvalidRequest, Outcome, ReplicaError, Unavailable
+from gateway.access import Caller
+from gateway.core.errors import (
+    GatewayError,
+    InvalidRequest,
+    Outcome,
+    ReplicaError,
+    ReplicaLoading,
+    Unavailable,
+)
 from gateway.core.redaction import redact, shorten
 from gateway.core.stats import AttemptStats, GenerationStats
 from gateway.routing.pool import Lease, Pool, Replica
+from gateway.routing.prefixes import Fingerprint
 from gateway.upstream.attempt import Attempt
 from gateway.upstream.context import RequestContext
 
@@ -32,6 +41,21 @@ class UpstreamTask(ABC):
         self.tried: list[Replica] = []
 
     @property
+    def caller(self) -> Caller:
+        """The key whose turn and limits it uses."""
+        return self.context.caller
+
+    @property
+    def size(self) -> int:
+        """About how many bytes its prompt has, if that is known."""
+        return 0
+
+    @property
+    def streams(self) -> bool:
+        """Whether its first output is a token, and not the whole answer."""
+        return False
+
+    @property
     @abstractmethod
     def refusal(self) -> InvalidRequest | None:
         """Why a replica could not take it. The client hears this if none of them can."""
@@ -48,6 +72,10 @@ class UpstreamTask(ABC):
         """What requests with a common prefix have in common. By default there is no prefix."""
         return random.randbytes(16)
 
+    def fingerprint(self) -> Fingerprint:
+        """What a replica's cache could hold of its prompt. By default, nothing."""
+        return Fingerprint(self.size, [])
+
     async def recover(self, error: ReplicaError) -> bool:
         """Get ready for another attempt, or say that there can be none."""
         return not self.committed
@@ -62,11 +90,13 @@ async def run_with_failover(task: UpstreamTask) -> None:
     target, stats = task.context.target, task.stats
     pool = target.model.pool
     failures = 0
+    outage: ReplicaError | None = None  # The error with which the last replica went.
     recoveries: dict[Replica, int] = {}  # Of those tried, as their attempts ended.
     while True:
         if target.fallbacks and task.can_fall_back():
             pool.refuse_if_stuck(task)
-        lease = pool.try_acquire(task) or await _wait_for_lease(pool, task)
+        lease = None if outage else pool.try_acquire(task)
+        lease, outage = lease or await _wait_for_lease(pool, task, outage), None
         if target.fallbacks:
             lease.has_fallback = task.can_fall_back
         stats.backend, stats.waiting = lease.replica.name, False
@@ -87,9 +117,15 @@ async def run_with_failover(task: UpstreamTask) -> None:
             if len(task.tried) < tried:
                 failures = min(failures, len(task.tried))
             task.tried[:] = [old for old in task.tried if not _has_come_back(old, recoveries)]
-            if failures >= _MAX_FAILURES or not pool.has_other(task):
+            if failures >= _MAX_FAILURES:
                 raise
-            if not pool.may_retry(error.outcome, lease):
+            if not pool.has_other(task):
+                may_be_gone = error.outcome is Outcome.FAILED or isinstance(error, ReplicaLoading)
+                if not await pool.is_worth_waiting(task, lease.replica if may_be_gone else None):
+                    raise
+                task.tried.clear()
+                failures, outage = failures + (error.outcome is not Outcome.FAILED), error
+            elif not pool.may_retry(error.outcome, lease):
                 raise
             stats.retries += not task.committed
         except InvalidRequest as error:
@@ -115,14 +151,16 @@ def _has_come_back(replica: Replica, recoveries: dict[Replica, int]) -> bool:
     return health.healthy and health.recoveries > recoveries.get(replica, health.recoveries)
 
 
-async def _wait_for_lease(pool: Pool, task: UpstreamTask) -> Lease:
+async def _wait_for_lease(pool: Pool, task: UpstreamTask, outage: ReplicaError | None) -> Lease:
     began = time.monotonic()
     task.stats.waiting = True
     waited = asyncio.Event()  # Stays clear if the pool refuses at once.
     asyncio.get_running_loop().call_soon(waited.set)
     try:
-        return await pool.acquire(task)
+        return await pool.acquire(task, after_outage=outage is not None)
     except Unavailable as error:
+        if outage and task.committed:
+            raise outage from None  # What broke the stream says more.
         if task.refusal is None or task.tried:
             raise
         if all(replica.capabilities or not replica.config.weight for replica in pool.replicas):

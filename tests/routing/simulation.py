@@ -9,7 +9,9 @@ from dataclasses import dataclass, field
 from gateway.config.models import ModelConfig
 from gateway.core.capabilities import Capabilities
 from gateway.core.errors import Outcome, ReplicaTimeout
+from gateway.core.requests import TextRequest
 from gateway.routing.pool import Pool
+from gateway.routing.prefixes import fingerprint
 from gateway.routing.state import PoolState
 
 HANG = object()
@@ -67,6 +69,8 @@ class Server:
     delay: float = 0.01
     identified: int = 0
     checked: int = 0
+    metrics: object = None
+    metrics_read: int = 0
 
     async def identify(self):
         self.identified += 1
@@ -77,6 +81,11 @@ class Server:
         self.checked += 1
         await self._answer()
         return known
+
+    async def read_metrics(self, known):
+        self.metrics_read += 1
+        await self._answer()
+        return self.metrics
 
     async def _answer(self):
         if self.fault is HANG:
@@ -92,10 +101,31 @@ def label(replica):
 
 
 @dataclass
+class Key:
+    name: str = ""
+    priority: str = "normal"
+    max_concurrency: int | None = None
+
+
+@dataclass
 class Ask:
     only: str | None = None
     key: bytes = b""
     tried: list = field(default_factory=list)
+    caller: Key = field(default_factory=Key)
+    prompt: str = ""
+    streams: bool = True
+    has_fallback: bool = False
+
+    @property
+    def size(self):
+        return len(self.prompt)
+
+    def fingerprint(self):
+        return fingerprint(TextRequest("m", "completion", {"prompt": self.prompt}))
+
+    def can_fall_back(self):
+        return self.has_fallback
 
     def accepts(self, replica):
         assert replica.capabilities
@@ -112,12 +142,12 @@ class Cluster:
         self.servers = defaultdict(Server)
         self.dns = {}
         self.pool = None
-        self._state = PoolState("m", now)
+        self.state = PoolState("m", clock=now)
 
     def build(self, backends, **settings):
         backends = [f"https://{b}" if isinstance(b, str) and len(b) == 1 else b for b in backends]
         config = ModelConfig.model_validate({"backends": backends, **settings})
-        return Pool(self._state, config, self._prober, resolver=self._resolve)
+        return Pool(self.state, config, self._prober, resolver=self._resolve)
 
     async def load(self, backends, **settings):
         old, new = self.pool, self.build(backends, **settings)

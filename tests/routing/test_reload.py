@@ -124,12 +124,15 @@ async def test_status_and_endpoint():
     assert dict(endpoint.headers) == {"authorization": "Bearer secret", "x-team": "hidden"}
     assert endpoint.connect_timeout == 7
     assert cluster.column("name") == ["https://a/%C3%A9", "https://a/%C3%A9 #2"]
-    assert cluster.pool.status()["replicas"][0] == {
+    status = cluster.pool.status()["replicas"][0]
+    assert status.pop("since") <= status.pop("errors")[0]["time"]
+    assert status == {
         "name": "https://a/%C3%A9",
         "url": "https://a/é",
         "address": None,
         "state": "healthy",
         "healthy": True,
+        "suspect": False,
         "weight": 1,
         "in_flight": 0,
         "requests": 1,
@@ -140,4 +143,5 @@ async def test_status_and_endpoint():
         "model": "m",
         "context_length": None,
         "adapters": [],
+        "load": None,
     }

@@ -184,7 +184,7 @@ def test_only_a_trial_clears_a_triton_with_a_dead_worker(fleet, stage):
 
 def test_one_is_tried_when_all_look_down(fleet, stage):
     replicas = [stage.start(Vllm()), stage.start(Vllm())]
-    model = fleet.serve(*replicas, health={"interval": 0.1})
+    model = fleet.serve(*replicas, health={"interval": 0.1}, queue={"wait_for_replica": 0.1})
     for replica in replicas:
         replica.healthy = False
     model.until("healthy", False, False)

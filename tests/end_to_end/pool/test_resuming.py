@@ -305,7 +305,7 @@ def test_a_prompt_that_the_replica_templates_gives_an_error(fleet, teller, kind,
 
 def test_a_lone_replicas_death_gives_an_error(fleet, transport, victim):
     only = victim(TritonVllm)
-    model = fleet.serve(only)
+    model = fleet.serve(only, queue={"wait_for_replica": 0.1})
     pending = model.send(True, STORY.prompt).read_until("\n\n", STORY.snag)
     only.kill()
     assert_broken(model, pending.answer())

@@ -1,0 +1,221 @@
+"""What each replica is working on, and what its answers have shown of its speed. No I/O.
+
+Work is measured in bytes of prompt that the replica has probably not cached. A job is *pending*
+until its first output. For a stream that is the prefill, and any wait for a slot. For an
+unstreamed answer it is all of the job, so the two kinds are learned apart.
+"""
+
+from dataclasses import dataclass
+
+# How many samples each average remembers.
+_POOL_MEMORY = 64
+_SPEED_MEMORY = 16
+_QUEUEING_MEMORY = 8
+# One odd sample, such as a pause or a cache miss, counts as at most this multiple of its forecast.
+_MAX_SURPRISE = 4.0
+# A replica counts as average until its samples outweigh this many usual requests.
+_PRIOR = 1.0
+# Samples of a replica that is passed over lose half their weight in this many rounds of the pool.
+_STALE_ROUNDS = 16
+_TINY = 1e-9
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    """One request on one replica, sent by this process or by another."""
+
+    load: "ReplicaLoad"
+    backlog: "Backlog"
+    size: int  # Of the whole prompt.
+    work: int
+    low: bool  # Its priority.
+    sent: float
+    depth: int = 0  # The jobs that were pending when it was sent,
+    ahead: float = 0.0  # and the work that they had left.
+    began: float | None = None
+
+
+class LatencyModel:
+    """A pool's time to the first output of a job with nothing ahead: `base + slope * work`."""
+
+    __slots__ = ("_covariance", "_variance", "base", "latency", "samples", "slope", "work")
+
+    def __init__(self) -> None:
+        self.samples = 0
+        # Until the first answer, only the proportions matter.
+        self.latency, self.work = 0.1, 4096.0
+        self.base, self.slope = 0.0, self.latency / self.work
+        self._variance = self._covariance = 0.0
+
+    def learn(self, work: int, latency: float) -> None:
+        """One step of a least-squares fit that forgets."""
+        self.samples += 1
+        step = 1 / min(self.samples, _POOL_MEMORY)
+        more_work, more_latency = work - self.work, max(latency, _TINY) - self.latency
+        self.work += step * more_work
+        self.latency += step * more_latency
+        self._variance = (1 - step) * (self._variance + step * more_work * more_work)
+        self._covariance = (1 - step) * (self._covariance + step * more_work * more_latency)
+        # While all jobs are of one size, latency is taken to be in proportion to work.
+        steepest, doubt = self.latency / self.work, 0.01 * self.work * self.work
+        slope = (self._covariance + doubt * steepest) / (self._variance + doubt)
+        self.slope = min(max(slope, 0.0), steepest)
+        self.base = self.latency - self.slope * self.work
+
+
+class Backlog:
+    """One replica's pending jobs of one kind, and how much they delay a newcomer.
+
+    `delay` is what finds the saturation point. It stays near zero while the replica runs its jobs
+    side by side, and rises when they begin to wait for one another.
+    """
+
+    __slots__ = (
+        "_ahead",
+        "_excess",
+        "_expected",
+        "_head_due",
+        "_head_time",
+        "_head_work",
+        "_observed",
+        "_sampled_at",
+        "baseline",
+        "busy_since",
+        "caution",
+        "delay",
+        "depth",
+        "jobs",
+        "model",
+        "slowness",
+        "work",
+    )
+
+    def __init__(self, model: LatencyModel) -> None:
+        self.model = model
+        self.jobs: dict[Job, None] = {}  # An ordered set.
+        self.work = 0
+        self.busy_since = 0.0
+        self.slowness = 1.0  # Its latency with nothing ahead, as a multiple of the pool's.
+        # The same, but quick to rise: slower answers must not be mistaken for queueing.
+        self.baseline = 1.0
+        self.delay = 0.0  # Seconds of waiting for each byte of work ahead.
+        self.depth = 0.0  # The most pending jobs with which it has lately answered.
+        self.caution = 0  # For so many more answers, it counts as a replica that can saturate.
+        self._observed = self._expected = self._excess = self._ahead = 0.0
+        self._sampled_at = 0
+        self._head_work, self._head_time, self._head_due = 0, 1.0, 0.0
+
+    def remaining(self, now: float) -> float:
+        """The pending work, less what the oldest job has probably got through."""
+        if not self.jobs:
+            return 0.0
+        left = (self._head_due - now) / self._head_time
+        return self.work - self._head_work * (1 - left if left > 0 else 1)
+
+    def overdue(self, now: float) -> float:
+        """The seconds by which the oldest job has taken over twice its forecast."""
+        late = now - self._head_due - self._head_time
+        return late if late > 0 and self.jobs else 0.0
+
+    def add(self, job: Job) -> None:
+        job.depth, job.ahead = len(self.jobs), self.remaining(job.sent)
+        self.jobs[job] = None
+        self.work += job.work
+        if not job.depth:
+            self.busy_since = job.sent
+            self._start(job, job.sent)
+
+    def remove(self, job: Job, now: float) -> None:
+        was_head = job is next(iter(self.jobs))
+        del self.jobs[job]
+        self.work -= job.work
+        if was_head and self.jobs:
+            self._start(next(iter(self.jobs)), now)
+
+    def learn(self, job: Job, latency: float) -> None:
+        """Learn speed from a job that had nothing ahead, and queueing from any other."""
+        model = self.model
+        expected = model.base + model.slope * job.work
+        keep = 1 - 1 / _QUEUEING_MEMORY
+        self.depth = max(self.depth * keep, job.depth + 1)
+        self.caution -= self.caution > 0
+        if job.depth:
+            self._excess = self._excess * keep + latency - self.baseline * expected
+            self._ahead = self._ahead * keep + job.ahead
+            self.delay = max(self._excess, 0.0) / (self._ahead + model.work / 2)
+            return
+        self.baseline = latency / expected if model.samples else 1.0
+        if model.samples >= _QUEUEING_MEMORY:
+            latency = min(latency, _MAX_SURPRISE * self.slowness * (expected + model.latency))
+            keep = 1 - 1 / _SPEED_MEMORY
+            self._observed = self._observed * keep + latency
+            self._expected = self._expected * keep + expected
+            self._judge_speed()
+        self.baseline = max(self.baseline, self.slowness)
+        model.learn(job.work, latency)
+        self._sampled_at = model.samples
+
+    def age(self, replicas: int) -> None:
+        """Let a replica that was once slow drift back to average, so that it is tried again."""
+        if self.model.samples - self._sampled_at > _STALE_ROUNDS * replicas:
+            self._sampled_at = self.model.samples
+            self._observed /= 2
+            self._expected /= 2
+            self._judge_speed()
+
+    def _judge_speed(self) -> None:
+        prior = _PRIOR * self.model.latency
+        self.slowness = (self._observed + prior) / (self._expected + prior)
+
+    def _start(self, job: Job, now: float) -> None:
+        self._head_work = job.work
+        self._head_time = self.slowness * (self.model.base + self.model.slope * job.work)
+        self._head_due = now + self._head_time
+
+
+class ReplicaLoad:
+    """All that is on one replica, as far as the gateway's processes and its own metrics tell."""
+
+    __slots__ = (
+        "allowance",
+        "cache_size",
+        "demand",
+        "foreign",
+        "foreign_waiting",
+        "is_home",
+        "jobs",
+        "low_jobs",
+        "name",
+        "next_low",
+        "placed",
+        "prefill_ends",
+        "size",
+        "streams",
+        "wholes",
+        "written",
+    )
+
+    def __init__(self, name: str, streams: LatencyModel, wholes: LatencyModel) -> None:
+        self.name = name
+        self.streams = Backlog(streams)
+        self.wholes = Backlog(wholes)
+        self.jobs = self.low_jobs = 0
+        self.placed = 0  # All jobs so far.
+        self.size = 0  # Of the jobs' prompts, which fill its KV cache.
+        self.prefill_ends = 0.0  # A guess, for unstreamed jobs, whose prefill cannot be seen.
+        self.written = 0.0  # All work so far: the clock by which its cache forgets.
+
+        self.is_home = True  # Whether this process has the first claim on it.
+
+        # From its metrics.
+        self.cache_size = float("inf")
+        self.foreign = self.foreign_waiting = 0.0  # Requests that bypassed the gateway.
+
+        # For low-priority work.
+        self.demand = 0.0  # The usual number of other jobs.
+        self.allowance = 1.0  # The share of its time that such work may have,
+        self.next_low = 0.0  # and when it may have more.
+
+    @property
+    def pending(self) -> int:
+        return len(self.streams.jobs) + len(self.wholes.jobs)

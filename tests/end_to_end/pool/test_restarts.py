@@ -1,0 +1,55 @@
+"""Requests are held while a model has no replica up."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.asking import chat, content
+from tests.support.process import wait_for
+from tests.support.replicas import HANG, Vllm
+
+PATIENT = {"queue": {"wait_for_replica": "60s"}}
+
+
+def queued(gateway):
+    return gateway.http.get("/admin/status").json()["models"]["m"]["queued"]
+
+
+@pytest.mark.parametrize("settings", [{"max_concurrency": 1}, {"balance": "adaptive"}])
+def test_running_queued_and_new_requests_outlast_a_restart(stage, settings):
+    only = stage.start(Vllm())
+    only.always(HANG)
+    gateway = stage.gateway({"models": {"m": {"backends": [only.url], **settings, **PATIENT}}})
+    with ThreadPoolExecutor(4) as threads:
+        answers = [threads.submit(chat, gateway) for _ in range(3)]
+        wait_for(lambda: only.in_flight + queued(gateway) == 3)
+        only.stop()
+        answers.append(threads.submit(chat, gateway))
+        wait_for(lambda: queued(gateway) == 4)
+        only.always("back")
+        only.start()
+        assert [content(answer.result()) for answer in answers] == ["back"] * 4
+
+
+def test_a_model_scales_from_zero(stage):
+    gateway = stage.gateway({"models": {"m": {"backends": [], **PATIENT}}})
+    with ThreadPoolExecutor() as threads:
+        answer = threads.submit(chat, gateway)
+        wait_for(lambda: 'gateway_queue_depth{model="m"} 1' in gateway.http.get("/metrics").text)
+        first = stage.start(Vllm())
+        gateway.write_config({"models": {"m": {"backends": [first.url], **PATIENT}}})
+        assert content(answer.result()) == "Hello world"
+
+
+def test_the_wait_ends_in_a_503_or_is_skipped_for_a_fallback(stage):
+    dead, spare = Vllm(), stage.start(Vllm())
+    models = {
+        "brief": {"backends": [dead.url], "queue": {"wait_for_replica": "300ms"}},
+        "m": {"backends": [dead.url], "fallback": ["spare"], "queue": {"wait_for_replica": "1h"}},
+        "spare": {"backends": [spare.url]},
+    }
+    gateway = stage.gateway({"models": models})
+    refusal = chat(gateway, "brief")
+    assert (refusal.status_code, refusal.headers["retry-after"]) == (503, "5")
+    assert dead.url in refusal.text
+    assert content(chat(gateway)) == "Hello world"
