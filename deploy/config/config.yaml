@@ -25,3 +25,4 @@ models:
     api: triton
     model: smol
     tokenizer: HuggingFaceTB/SmolLM2-135M-Instruct
+    tool_format: prompt  # SmolLM2's template has no place for tools.

@@ -1,5 +1,6 @@
 """The configs that ship with the project."""
 
+import json
 import os
 import re
 from pathlib import Path
@@ -10,6 +11,8 @@ import pytest
 from ruamel.yaml import YAML
 
 from gateway.config.loading import load_config
+from tests.support.answers import ask
+from tests.support.replicas import TritonVllm
 
 ROOT = Path(__file__).parents[2]
 SERVICES = YAML(typ="safe").load(ROOT / "docker-compose.yml")["services"]
@@ -59,6 +62,21 @@ def test_compose_publishes_only_the_gateway_on_loopback_with_an_admin_key(compos
     published = [port for service in SERVICES.values() for port in service.get("ports", [])]
     assert published == [f"127.0.0.1:4000:{compose_config.server.port}"]
     assert [key.admin for key in compose_config.keys] == [True]
+
+
+def test_composes_triton_does_json_mode_and_forced_calls(stage):
+    release = SERVICES["triton"]["image"].partition(":")[2][:5]
+    triton = stage.start(TritonVllm(without=["embedding_request"] if release < "25.11" else []))
+    triton.always('{"city": "Paris"}')
+    model = YAML(typ="safe").load(ROOT / "deploy/config/config.yaml")["models"]["smol-triton"]
+    model |= {"backends": [triton.url], "tokenizer": stage.tokenizer()}
+    gateway = stage.gateway({"models": {"smol": model}})
+
+    answer = ask(gateway, "chat", "smol", response_format={"type": "json_object"})
+    assert json.loads(answer.text) == {"city": "Paris"}
+    tool = {"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}
+    [call] = ask(gateway, "chat", "smol", tools=[tool], tool_choice=tool).only.calls
+    assert (call["name"], json.loads(call["arguments"])) == ("weather", {"city": "Paris"})
 
 
 def test_the_kubernetes_example_fits_its_own_config(tmp_path):
