@@ -69,7 +69,7 @@ def derive_calls(probe: Probe, reasoning: ReasoningFormat | None) -> Iterator[To
         series = series._replace(separator=writer.unwrapped(series.separator))
         if re.search(rf"functions\.{_NAME}:{_ID}", text):
             settings = {**settings, "call_id": "indexed"}
-        for parts in _divisions(series.item, writer.write(CALL)):
+        for parts in _divisions(series.item, writer.write(CALL), "argument" in settings):
             with suppress(ValidationError):  # No description can say what this template does.
                 yield ToolFormatConfig(**_patterns(series, *parts), **settings)
 
@@ -211,26 +211,26 @@ def _is_edge(tokens: list[str], index: int) -> bool:
     return before[-1].isspace() or bool(MARKER.match(before) and not tokens[index][0].isalnum())
 
 
-def _divisions(item: str, whole: str) -> Iterator[tuple[str, str, str]]:
+def _divisions(item: str, whole: str, is_tagged: bool) -> Iterator[tuple[str, str, str]]:
     """Ways to cut one call into its opening marker, itself and its closing marker.
 
-    The reader forgives a missing opener or closer, so it is better to know them.
+    The reader forgives a missing opener or closer, so it is better to know them. `whole` is a turn
+    with one call.
     """
     item = item.strip()
     held = [index for index, character in enumerate(item) if character in _IN_CALL]
-    head, core, tail = item[: held[0]], item[held[0] : held[-1] + 1], item[held[-1] + 1 :]
-    if _OBJECT in core:
-        yield head, core, tail
+    if _OBJECT in item:
+        yield item.partition(_OBJECT)
         return
     # A token that stands in several places is only a part of longer markers.
     own = [marker for marker in MARKER.finditer(item) if whole.count(marker[0]) <= 1]
     start = next((m.end() for m in own if m.start() == 0 and m.end() <= held[0]), 0)
     end = next((m.start() for m in own if m.end() == len(item) and m.start() > held[-1]), len(item))
-    if not start and _KEY in whole and item[:1] != _NAME and not _JSON_ARGUMENTS.search(whole):
+    if is_tagged and not start:  # Then the last marker closes the tag that holds the name.
         end = len(item)
     inner = item[start:end]
     start, end = end - len(inner.lstrip()), start + len(inner.rstrip("\n"))
-    python_end = held[-1] + 2 if f"({_ARGUMENTS})" in core else None
+    python_end = held[-1] + 2 if f"({_ARGUMENTS})" in item else None
     for left, right in dict.fromkeys([(start, end), (0, len(item)), (held[0], held[-1] + 1)]):
         right = python_end or right
         yield item[:left], item[left:right], item[right:]

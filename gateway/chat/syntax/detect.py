@@ -9,9 +9,18 @@ from collections.abc import Callable, Iterator, Sequence
 from gateway.chat.syntax.derive_calls import derive_calls
 from gateway.chat.syntax.derive_reasoning import derive_reasoning
 from gateway.chat.syntax.grammar import TAG, Grammar, Shape, is_tag, words
-from gateway.chat.syntax.markers import MARKER
 from gateway.chat.syntax.plan import Syntax
-from gateway.chat.syntax.probe import CALL, CONTENT, ID_PREFIX, NAME, VALUE, Call, Probe, Sample
+from gateway.chat.syntax.probe import (
+    CALL,
+    CONTENT,
+    ID_PREFIX,
+    NAME,
+    VALUE,
+    Call,
+    Probe,
+    Sample,
+    units,
+)
 from gateway.chat.syntax.prompting import History
 from gateway.chat.syntax.reasoning import REASONING_FORMATS, Block, ReasoningFormat, Wrapped
 from gateway.config.known_formats import FORMATS
@@ -118,10 +127,11 @@ def _unreadable(probe: Probe, reasoning: ReasoningFormat | None) -> str | None:
     grammar = Grammar(reasoning)
     for turn in _ANSWERS:
         read = probe.read(grammar, turn) or Sample()
-        if markup := MARKER.search(read.content + read.reasoning):
+        left = f"{read.reasoning} {read.content}".replace(_SAID, " ").replace(_THOUGHT, " ")
+        if left.strip() and _SAID in probe.write(turn):
             return (
                 "This model's chat template writes answers with markup that the gateway cannot "
-                f"read, such as {markup[0]}. Serve it with `api: chat`, or set another "
+                f"read, such as {units(left)[0][:80]}. Serve it with `api: chat`, or set another "
                 "`chat_template`."
             )
     return None

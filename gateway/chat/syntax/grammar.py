@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 
 from gateway.chat.syntax.literals import Quote
 from gateway.chat.syntax.markers import END_OF_TEXT, MARKER, SPACE, Markers, Pattern, exact, loose
-from gateway.chat.syntax.quoting import DELIMITERS
 from gateway.chat.syntax.reasoning import Block, Channels, ReasoningFormat
 from gateway.config.tool_format import PLACEHOLDER, ToolFormatConfig
 
@@ -111,7 +110,6 @@ class CallGrammar:
 
         self.marked_starts = openers + tagged_heads
         self.unmarked_starts = _unmarked_starts(shape)
-        self.starts = Markers(call=self.marked_starts + self.unmarked_starts)
         self.turn_ends = ends_of_turn
         self.framing = Markers(
             stop=stops,
@@ -206,8 +204,8 @@ class Stretch:
 
     def __init__(self, **kinds: Iterable[Pattern]) -> None:
         self.markers = Markers(**kinds)
-        # Finds nothing in a piece of text that can go to the client as it is.
-        self.needs_reading = re.compile(rf"{self.markers.beginning.pattern}|\s\Z").search
+        # Finds nothing in a piece of text that no reader needs to see.
+        self.may_have_marker = self.markers.beginning.search
 
 
 class Grammar:
@@ -255,20 +253,20 @@ class Grammar:
             done=[*block_ends, *wrappers, END_OF_TEXT],
         )
 
-    def answer(self, wrapped: bool, unmarked: bool, inline: bool, called: bool) -> Stretch:
+    def answer(self, wrapped: bool, unmarked: bool, called: bool) -> Stretch:
         """The markers that count in content. Each set is compiled when it is first needed.
 
-        The flags say that the answer has wrappers, that a call needs no opening marker, that the
-        text is in inline code, and that a call has been made.
+        The flags say that the answer has wrappers, that a call needs no opening marker, and that
+        a call has been made.
         """
-        key = (wrapped, unmarked, inline, called)
+        key = (wrapped, unmarked, called)
         if key not in self._answers:
             kinds = {"end": self._message_ends, "wrapper": self._wrappers if wrapped else []}
             if calls := self.calls:
                 kinds["turn_end"] = calls.turn_ends if called else []
-                kinds["line_end"] = [_NEWLINE] if inline else []
-                kinds["call"] = calls.marked_starts + (calls.unmarked_starts if unmarked else [])
-                kinds["code"] = list(DELIMITERS)
+                kinds["call"] = calls.marked_starts
+                kinds["unmarked_call"] = calls.unmarked_starts if unmarked else []
+                kinds["fence"] = [exact("```")] if calls.is_fenced else []
             self._answers[key] = Stretch(**kinds)
         return self._answers[key]
 

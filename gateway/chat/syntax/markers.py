@@ -10,10 +10,12 @@ from typing import NamedTuple
 
 from gateway.config.tool_format import PLACEHOLDER
 
-# One piece of markup in brackets of any kind, perhaps with MiniMax's token before it.
+# One piece of markup in brackets of any kind, or between doubled signs. MiniMax's token belongs
+# to the tag after it.
 MARKER = re.compile(
     r"(?:\]<\]\w+\[>\[)?<+[^<>\n]+>+|\[\[[^\[\]\n]+\]\]|\[[^\[\]\s<{\"'][^\[\]\n(]*\]"
     r"|[«‹⟦⟨【〈《◁][^\n]{1,64}?[»›⟧⟩】〉》▷]"
+    + "".join(rf"|[{s}]{{{n}}}[^\s{s}]{{1,64}}[{s}]{{{n}}}" for s in "@#%$" for n in (3, 2))
 )
 _SPACE = r"\s{0,256}"
 _WORD = r"[\w.:/-]{1,128}"

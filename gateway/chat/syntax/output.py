@@ -2,14 +2,17 @@
 
 import random
 import string
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
+from gateway.chat.syntax.scanner import Write
 from gateway.core.events import Arguments, CallStart, Event, Reasoning, Text
 
 _MAX_HELD_SPACE = 256
 _ID_CHARACTERS = string.ascii_letters + string.digits
+_forget: Write = deque[str](maxlen=0).append  # Quicker than a function that does nothing.
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,24 +76,30 @@ class Batch:
 class Prose:
     """Content or reasoning. Whitespace at its edges waits, as it may only pad a marker."""
 
-    __slots__ = ("_batch", "kind", "space", "started", "trims_start")
+    __slots__ = ("_batch", "kind", "record", "space", "started", "trims_start")
 
     def __init__(self, batch: Batch, kind: type[Text | Reasoning]) -> None:
         self._batch = batch
+        self.record = _forget  # Also gets all that is written.
         self.kind = kind
         self.space = ""
         self.started = False
         self.trims_start = False
 
     def write(self, text: str) -> None:
-        text = self.space + text
+        self.record(text)
         if self.trims_start and not self.started:
-            text = text.lstrip()
+            text, self.space = text.lstrip(), ""
+        if text := self.release(text):
+            self.started = True
+            self._batch.add_piece(self.kind, text)
+
+    def release(self, text: str) -> str:
+        """What can go out once `text` has come: all that waited, up to its last whitespace."""
+        text = self.space + text
         end = max(len(text.rstrip()), len(text) - _MAX_HELD_SPACE)
         self.space = text[end:]
-        if end:
-            self.started = True
-            self._batch.add_piece(self.kind, text[:end])
+        return text[:end]
 
     def flush(self) -> None:
         if self.space and (self.started or not self.trims_start):

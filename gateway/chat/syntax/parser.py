@@ -1,7 +1,9 @@
 """The stage that splits one choice's raw text into reasoning, content and tool calls."""
 
+import re
+
 from gateway.chat.syntax.calls import CallRun
-from gateway.chat.syntax.grammar import Grammar, Stretch, is_tag
+from gateway.chat.syntax.grammar import Grammar, Stretch
 from gateway.chat.syntax.literals import Literals
 from gateway.chat.syntax.markers import Found
 from gateway.chat.syntax.output import Batch, Calls, CallSink, Draft, Prose, Tools
@@ -12,6 +14,7 @@ from gateway.core.events import Event, Finish, Reasoning, Text
 
 # To read longer texts again and again would take quadratic time.
 _MAX_REREAD = 1024
+_PLAIN_WORDS = re.compile(r"[A-Za-z\s:]+")
 
 
 class Parser:
@@ -46,15 +49,17 @@ class Parser:
         self._scanner = Scanner()
         self._literals = Literals(self._scanner, grammar.calls.quote if grammar.calls else None)
         self._batch = Batch(choice)
+        self._code = Code()
         self._content = Prose(self._batch, Text)
+        if grammar.calls:
+            self._content.record = self._code.record
         self._reasoning = Prose(self._batch, Reasoning)
         self._calls = Calls(self._batch, tools)
         block = grammar.block
-        self._code = Code()
         self._wrapped = bool(grammar.wrappers) and (block is None or block.always_wraps)
         self._is_answer = False  # Whether the model has marked this text as its answer to the user.
         self._overran = False  # Whether a call has run past the end of its reasoning or its code.
-        # The prose that is being read, and the same again while nothing of it is held back.
+        # The prose that is being read, and the same again while the scanner holds none of it back.
         self._within: tuple[Prose, Stretch] | None = None
         self._resting: tuple[Prose, Stretch] | None = None
 
@@ -75,9 +80,14 @@ class Parser:
             if (
                 type(event) is Text
                 and event.choice == self._choice
-                and not stretch.needs_reading(event.text)
+                and not stretch.may_have_marker(text := event.text)
             ):
-                return events if prose.kind is Text else [Reasoning(event.choice, event.text)]
+                prose.record(text)
+                if prose.space or text[-1:].isspace():
+                    self._code.compact()
+                    text = prose.release(text)
+                    return [prose.kind(event.choice, text)] if text else []
+                return events if prose.kind is Text else [Reasoning(event.choice, text)]
 
         scanner = self._scanner
         for event in events:
@@ -89,8 +99,7 @@ class Parser:
             else:
                 self._batch.add(event)
         within = self._within
-        rests = within and scanner.drained and within[0].started and not within[0].space
-        self._resting = within if rests else None
+        self._resting = within if within and within[0].started and scanner.drained else None
         return self._batch.drain()
 
     def _finish(self, finish: Finish) -> Finish:
@@ -173,35 +182,38 @@ class Parser:
 
     def _read_answer(self) -> Reading[None]:
         """Read up to the end of the message."""
-        scanner, content, code = self._scanner, self._content, self._code
-        code.leave()
+        scanner, content = self._scanner, self._content
+        self._code.leave()
         after_wrapper = False
         while True:
             if (after_wrapper or not content.started) and (yield from self._read_opening()):
                 continue
-            unmarked = not (self._is_answer or code.is_block)
             called = self._calls.count > 0
-            stretch = self._grammar.answer(self._wrapped, unmarked, code.is_inline, called)
+            stretch = self._grammar.answer(self._wrapped, not self._is_answer, called)
             found = yield from self._read_prose(content, stretch)
             if found is None or found.kind == "end":
                 return
             after_wrapper = found.kind == "wrapper" and self._take_wrapper(found.text)
             if found.kind == "turn_end":
                 scanner.skip(len(found.text))
-            elif found.kind == "line_end":
-                code.leave()
-            elif found.kind == "code":
-                yield from self._read_code_delimiter()
-            elif found.kind == "call" and code.delimiter:
-                yield from self._read_calls_in_code()
-            elif found.kind == "call" and not (yield from self._read_calls(after_text=True)):
+            elif found.kind != "wrapper" and not (yield from self._read_calls_in_text(found)):
                 content.write(scanner.skip(1))
+
+    def _read_calls_in_text(self, start: Found) -> Reading[bool]:
+        """Returns whether any text was consumed."""
+        if start.kind == "fence":
+            return (yield from self._read_fenced_calls())
+        if not self._code.encloses(start.text):
+            return (yield from self._read_calls(after_text=True))
+        if self._overran or (self._code.is_block and start.kind == "unmarked_call"):
+            return False
+        return (yield from self._read_calls_in_code())
 
     def _take_wrapper(self, text: str) -> bool:
         """Returns whether it was one. A plain word, like `Answer:`, is one only at the start."""
         grammar, content = self._grammar, self._content
         self._scanner.skip(len(text))
-        if content.started and not is_tag(text):
+        if content.started and _PLAIN_WORDS.fullmatch(text):
             content.write(text)
             return False
         opens = text == grammar.wrappers[0]
@@ -222,8 +234,10 @@ class Parser:
             return True
         if self._tools.named and not self._calls.count and (yield from scanner.ahead()) == "{":
             return (yield from self._read_arguments(self._tools.named))
-        if self._grammar.calls is None or self._is_answer or (yield from scanner.ahead()) == "`":
+        if self._grammar.calls is None or self._is_answer:
             return False
+        if (yield from scanner.ahead()) == "`":
+            return (yield from self._read_fenced_calls())
         return (yield from self._read_calls(after_text=False))
 
     def _read_prose(self, prose: Prose, stretch: Stretch) -> Reading[Found | None]:
@@ -258,13 +272,6 @@ class Parser:
         self._content.write(rest)
         return bool(text)
 
-    def _read_code_delimiter(self) -> Reading[None]:
-        grammar, code = self._grammar.calls, self._code
-        assert grammar is not None
-        may_call = grammar.is_fenced or not (self._content.started or self._is_answer)
-        if code.delimiter or not (may_call and (yield from self._read_fenced_calls())):
-            yield from code.read_delimiter(self._scanner, self._content.write, grammar.starts)
-
     def _read_fenced_calls(self) -> Reading[bool]:
         """Some models write a code block in place of their markers, and then end the answer."""
         if self._overran:
@@ -279,13 +286,9 @@ class Parser:
         self._scanner.put_back(text)
         return False
 
-    def _read_calls_in_code(self) -> Reading[None]:
+    def _read_calls_in_code(self) -> Reading[bool]:
         """They are examples, unless the code is never closed and so may be a slip."""
         scanner, code = self._scanner, self._code
-        if self._overran:
-            self._content.write(scanner.skip(1))
-            return
-        is_first = scanner.consumed == code.start
         draft = Draft()
         text, rest = yield from self._read_run(self._new_run(draft))
         end = text.find("\n" * code.is_block + code.delimiter, 1)
@@ -293,14 +296,15 @@ class Parser:
             scanner.put_back(text[end:])  # An unclosed quote or tag ran on past the code.
             self._overran = len(text) - end > _MAX_REREAD
             text = text[:end]
-        elif draft.runnable and not rest.strip() and not (code.is_block and is_first):
+        elif draft.runnable and not rest.strip() and not (code.is_block and code.is_empty):
             following = yield from scanner.ahead()
-            ends_line = code.is_inline and "\n" in rest and following != "`"
+            ends_line = not code.is_block and "\n" in rest and following != "`"
             if ends_line or not (following or scanner.cut_short):
                 code.leave()
                 draft.send(self._calls)
-                return
-        self._content.write(text or scanner.skip(1))
+                return True
+        self._content.write(text)
+        return bool(text)
 
     def _is_last(self, rest: str) -> Reading[bool]:
         """Whether the answer ends with a run of calls that left `rest` over."""

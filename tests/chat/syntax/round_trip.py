@@ -71,7 +71,9 @@ def _written(template, reasoning, content, calls):
     ]
     prompt, whole = (_render(template, m).rpartition("Well?")[2] for m in ([], [message]))
     if not whole.startswith(prompt):  # The turn parts from the prompt, perhaps within a tag.
-        prompt = re.sub(r"[<\[][^>\]]*\Z", "", prompt[: shared_length(prompt, whole)])
+        prompt = re.sub(
+            r"([<\[◁«⟦][^>\]▷»⟧]*|@@|###)\Z", "", prompt[: shared_length(prompt, whole)]
+        )
     text = whole.removeprefix(prompt)
     for token in end_tokens(template):
         text = text.partition(token)[0]

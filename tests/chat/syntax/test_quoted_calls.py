@@ -114,3 +114,9 @@ def test_unclosed_examples_are_not_read_again_and_again(monkeypatch):
 
     assert read(plan_of("qwen_xml"), [text]) == Answer(text)
     assert 0 < sum(reread) < 2 * len(text)
+
+
+def test_code_is_remembered_through_a_long_answer():
+    words = ["```xml\n", *["some", " code", "\n"] * 200, CALL, "\n```\n", *[" and", "\n"] * 200]
+    answer = read(plan_of("hermes"), [*words, CALL])
+    assert (answer.content, answer.values) == ("".join(words).rstrip(), [F])
