@@ -74,8 +74,9 @@ def end_of_turn(sampler: Sampler, markers: frozenset[str]) -> str | None:
             inside.update(find(turn)[len(find(turn[:shared])) :])
     # Calls may follow the text. Unless a new turn begins for them, what closes the text is inside.
     before_call = sampler.prompt("ue", False).split(answer)[1:-1][:1]
-    if before_call and not set(find(opening)[-1:]) & set(find(before_call[0])):
-        inside.update(find(before_call[0]))
+    between = set(find("".join(before_call)))
+    if between.isdisjoint(set(find(opening)) - set(closing)):
+        inside |= between
     closing = [marker for marker in closing if marker not in inside]
     # Of several, the one that also closes the user's turn closes the turn and not just the text.
     shared_with_user = [marker for marker in find(opening) if marker in closing]

@@ -113,6 +113,8 @@ def _files(model: Model) -> Iterator[Finding]:
         yield "ok", f"Chat template from {template_source(model)}."
         yield "ok", f"Tool format: {syntax.tool_format or 'none'}."
         yield "ok", f"Reasoning format: {syntax.reasoning_format or 'none'}."
+        if syntax.unreadable:
+            yield "warning", syntax.unreadable
     elif model.config.api in ("completions", "triton") and not model.capabilities():
         yield "warning", "No chat template in the config: chat needs one from the replicas."
 

@@ -101,9 +101,8 @@ class CallGrammar:
         self.bracket_marks = config.around_all[0] == "[{calls}]" and shape.is_python
         # Such a format writes its calls in an ordinary code block.
         self.is_fenced = not openers and "```" in config.around_all[0] + config.around_each[0]
-        self.has_markers = any(map(MARKER.search, shape.openers + shape.heads))
         # Such a format marks a call only after its name.
-        self.marks_late = bool(name_first) and self.has_markers and not openers
+        self.marks_late = any(map(MARKER.search, name_first)) and not openers
         self.name_keys = {config.name_key, "name"}
         self.arguments_keys = {config.arguments_key, "arguments", "parameters"}
         self.quote = Quote(config.quote) if config.quote else None
@@ -223,6 +222,11 @@ class Grammar:
         self.wrappers = () if reasoning is None else reasoning.wrappers
         longest_first = sorted(_distinct(self.wrappers), key=len, reverse=True)
         self._wrappers = wrappers = list(map(exact, longest_first))
+        # What begins text that is the answer to the user. JSON in it is then no call, unless the
+        # format has no markers, and so no other way to call.
+        self.answer_start = ""
+        if tool_format and any(map(MARKER.search, Shape(tool_format).markers)):
+            self.answer_start = channels.answer_header if channels else "".join(self.wrappers[:1])
         message_ends = []
         if channels:
             message_ends = [exact(t) for t in (*channels.ends, channels.start, channels.channel)]

@@ -65,6 +65,8 @@ class Quote:
 
 
 class Literals:
+    """Reads one value after another from a scanner. `quote` is the format's own, if any."""
+
     __slots__ = ("_may_be_whole", "_quote", "_scanner")
 
     def __init__(self, scanner: Scanner, quote: Quote | None = None) -> None:

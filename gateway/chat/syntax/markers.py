@@ -50,6 +50,7 @@ END_OF_TEXT = Pattern((r"\Z",), closed=False)
 
 
 def exact(text: str) -> Pattern:
+    """A pattern that matches only `text` itself."""
     return Pattern(tuple(map(re.escape, text)), closed=True)
 
 
@@ -83,6 +84,8 @@ def _key(following: str) -> str:
 
 
 class Found(NamedTuple):
+    """A marker in the text, with what its placeholders captured."""
+
     kind: str
     text: str
     fields: dict[str, str]

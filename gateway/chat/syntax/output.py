@@ -108,6 +108,8 @@ class Prose:
 
 
 class CallSink(Protocol):
+    """Takes calls piece by piece: each a name, and then its arguments as JSON text."""
+
     def start(self, name: str) -> None: ...
 
     def write(self, arguments: str) -> None: ...

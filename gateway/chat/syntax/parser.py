@@ -57,7 +57,8 @@ class Parser:
         self._calls = Calls(self._batch, tools)
         block = grammar.block
         self._wrapped = bool(grammar.wrappers) and (block is None or block.always_wraps)
-        self._is_answer = False  # Whether the model has marked this text as its answer to the user.
+        # Whether this text is marked as the answer to the user.
+        self._is_answer = bool(grammar.answer_start) and prompt.endswith(grammar.answer_start)
         self._overran = False  # Whether a call has run past the end of its reasoning or its code.
         # The prose that is being read, and the same again while the scanner holds none of it back.
         self._within: tuple[Prose, Stretch] | None = None
@@ -216,11 +217,10 @@ class Parser:
         if content.started and _PLAIN_WORDS.fullmatch(text):
             content.write(text)
             return False
-        opens = text == grammar.wrappers[0]
-        self._is_answer = opens and bool(grammar.calls and grammar.calls.has_markers)
+        self._is_answer = text == grammar.answer_start
         self._code.leave()
         content.trims_start = True
-        content.space = content.space if opens else ""
+        content.space = content.space if text == grammar.wrappers[0] else ""
         return True
 
     def _read_opening(self) -> Reading[bool]:

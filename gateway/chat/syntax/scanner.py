@@ -19,6 +19,8 @@ _SPACES = re.compile(r"[ \t\r\n]*")
 
 
 class Scanner:
+    """The text that has arrived and is not yet consumed."""
+
     __slots__ = ("_dropped", "_record", "_record_from", "cut_short", "ended", "position", "text")
 
     def __init__(self) -> None:

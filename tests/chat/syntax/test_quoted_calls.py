@@ -105,6 +105,7 @@ def test_a_format_may_be_a_code_block_itself():
 @pytest.mark.parametrize("text", [OBJECT, f"See: {OBJECT}", f"```json\n{OBJECT}\n```"])
 def test_json_in_the_answer_channel_is_the_answer(name, opening, text):
     assert read_both_ways(name, opening + text) == Answer(text)
+    assert read_both_ways(name, text, prompt=opening) == Answer(text)
 
 
 def test_unclosed_examples_are_not_read_again_and_again(monkeypatch):
