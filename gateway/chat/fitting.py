@@ -47,12 +47,20 @@ class Fitter:
         self._template = template
         self._prints_tools = False
         self._one_call_a_turn = False
+        self._prints_questions = False
+        with suppress(InvalidRequest):
+            self._prints_questions = all(
+                _first_lost(template.render, {"messages": messages}) is None
+                for messages in ([_QUESTION], [_QUESTION | {"role": "system"}, _QUESTION])
+            )
         with suppress(InvalidRequest):
             self._prints_tools = _shows(template.render, {}, SAMPLE_TOOL)
             self._one_call_a_turn = self._prints_calls(1) and not self._prints_calls(2)
 
     def render(self, fields: Json, deadline_seconds: float | None = None) -> Rendered:
         """Raises `InvalidRequest`, or `RenderTooSlow` once `deadline_seconds` have passed."""
+        if self._prints_questions and _is_a_question(fields):
+            return self._template.render(fields, deadline_seconds)  # It was checked at load.
         if self._one_call_a_turn:
             fields = fields | {"messages": tool_history.one_call_a_turn(fields["messages"])}
         started = monotonic()
@@ -117,6 +125,17 @@ class Fitter:
             return _first_lost(self._template.render, fields) is None
         except Unprintable:
             return False
+
+
+def _is_a_question(fields: Json) -> bool:
+    """Whether it is the commonest request: a user's text, perhaps after a system message."""
+    *before, last = fields["messages"][:3]
+    return (
+        last["role"] == "user"
+        and (not before or (len(before) == 1 and before[0]["role"] == "system"))
+        and bool(last.get("content"))
+        and not fields.get("tools")
+    )
 
 
 def _left_out(path: str) -> Unprintable:

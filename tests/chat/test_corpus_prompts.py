@@ -1,13 +1,16 @@
 """Fifty published templates, against the prompts that transformers makes with them."""
 
 import json
+import re
 from datetime import datetime
 from functools import cache
 
 import pytest
 
+from gateway.chat.fitting import Fitter
 from gateway.chat.template import ChatTemplate
 from gateway.core.errors import InvalidRequest
+from tests.chat.templates import assistant, calling, result, system, user
 from tests.support.corpus import corpus_folder
 
 FOLDER = corpus_folder() / "templates"
@@ -110,6 +113,46 @@ def test_repairs_change_only_what_is_refused_or_loses_text(name):
             assert [said for said in texts_of(fields) if said.strip() not in text] == []
         else:
             assert_as_reference(chat, row, fields)
+
+
+@every_template
+def test_the_check_of_a_prompt_changes_only_one_that_lacks_a_call(name):
+    chat = template(name)
+    fitter = Fitter(chat)
+    for row, fields in rows_of(name):
+        if "prompt" not in row:
+            continue
+        plain, checked = chat.render(fields).text, fitter.render(fields).text
+        made = [call for message in fields["messages"] for call in message.get("tool_calls") or ()]
+        names = [call["function"]["name"] for call in made]
+        restores_a_call = any(checked.count(each) > plain.count(each) for each in names)
+        assert checked == plain or restores_a_call, row["conversation"]
+
+
+def calls(*ids):
+    message = calling(*ids)
+    for call in message["tool_calls"]:
+        call["function"] = {"name": "get_time", "arguments": f'{{"zone": "Said{call["id"]}"}}'}
+    return message
+
+
+HISTORIES = [
+    [user("Said0"), calls("a", "b"), result("a", "Said1"), result("b", "Said2")],
+    [system("Said0"), calls("a"), result("a", "Said1")],
+    [result("a", "Said0"), user("Said1")],
+    [assistant("Said0"), user("Said1")],
+    [user("Said0"), calls("a", "b"), result("b", "Said1"), user("Said2")],
+    [user("Said0"), calls("a"), user("Said1"), result("a", "Said2")],
+    [user("Said0"), calls("a"), result("a", ""), assistant(""), user("Said1")],
+]
+
+
+@every_template
+def test_all_of_an_agents_history_is_printed(name):
+    fitter, tools = Fitter(template(name)), CONVERSATIONS["openai_call_id"]["tools"]
+    for messages in HISTORIES:
+        text = fitter.render({"messages": messages, "tools": tools}).text
+        assert [said for said in re.findall(r"Said\w", str(messages)) if said not in text] == []
 
 
 @every_template
