@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from gateway.backends import BACKENDS
 from gateway.backends.probing import ReplicaProber
+from gateway.backends.probing.examiner import ReplicaExaminer
 from gateway.cache import Cache
 from gateway.chat.files import ModelFiles, ModelFilesError, load_model_files
 from gateway.chat.prompting import Prompter
@@ -55,7 +56,12 @@ class Model:
         self.limits = whole.limits
         self.stream_interval = whole.server.stream_interval
         self.transport = transport
-        self.pool = Pool(state.pool, config, partial(ReplicaProber, transport, name, config))
+        self.pool = Pool(
+            state.pool,
+            config,
+            partial(ReplicaProber, transport, name, config),
+            make_examiner=partial(ReplicaExaminer, transport, self.backend),
+        )
         # The fields by which its `defaults` select an adapter, if it is one.
         self.default_adapter = {
             field: value
@@ -217,7 +223,9 @@ class Model:
         while True:
             if failed or not self.loaded.is_set() or self._template_to_adopt():
                 failed = not await self._try_loading()
-            await asyncio.sleep(pause)
+            if not failed and (self.config.chat_template or (self.prompter and not self._served)):
+                return  # No replica's template can take its place.
+            await self.pool.rest(pause)
             pause = min(2 * pause, _LONGEST_RETRY) if failed else _FIRST_RETRY
 
     async def _try_loading(self) -> bool:

@@ -5,11 +5,15 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from gateway.core.capabilities import Capabilities
 from gateway.core.errors import Outcome
 from gateway.core.parameters import Json
-from gateway.routing.stats import LatencyAverage, ReplicaStats
+from gateway.routing.stats import AnswerHistory, ReplicaStats
+
+if TYPE_CHECKING:
+    from gateway.routing.lease import Lease
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +30,10 @@ _TRIAL_TIME = 60.0
 # A request counts as unanswered once it has waited this long, and three times as long as usual.
 _SHORTEST_WAIT = 0.5
 _USUAL_WAITS = 3
+
+# A slow prefill, in bytes of prompt a second, and the most silence that it excuses.
+_PREFILL_RATE = 10_000
+_LONGEST_PREFILL = 60.0
 
 SILENCE_TO_STALL = 12.0
 STALLED_TO_MOVE = 2.0
@@ -51,7 +59,7 @@ class Silence:
 
     __slots__ = ("_answers_then", "_outputs", "_pool", "_stats", "ends", "since", "unanswered")
 
-    def __init__(self, stats: ReplicaStats, pool: LatencyAverage) -> None:
+    def __init__(self, stats: ReplicaStats, pool: AnswerHistory) -> None:
         self.since = 0.0
         self.ends = 0  # How many silences have ended, to tell one from the next.
         self.unanswered = 0  # Requests sent meanwhile, also those whose clients gave up.
@@ -83,7 +91,9 @@ class Silence:
 
     def excusable(self, now: float) -> float:
         """The silence that the work in hand, or the pool's past, would explain."""
-        return self._pool.longest_silence(now)
+        sizes = (lease.request.size for lease in self._stats.leases if not lease.producing)
+        prefill = min(max(sizes, default=0) / _PREFILL_RATE, _LONGEST_PREFILL)
+        return max(prefill, self._pool.longest_silence(now))
 
     def add_request(self, now: float) -> None:
         if not self.unanswered and len(self._stats.leases) <= 1:
@@ -100,7 +110,7 @@ class Silence:
 class Health:
     """One replica's state. Its monitor, its watchdog and its leases report what they see."""
 
-    def __init__(self, label: str, stats: ReplicaStats, pool: LatencyAverage) -> None:
+    def __init__(self, label: str, stats: ReplicaStats, pool: AnswerHistory) -> None:
         self.state = State.STARTING
         self.healthy = False
         self.capabilities: Capabilities | None = None
@@ -126,6 +136,7 @@ class Health:
         self._last_silent_probe = -math.inf
 
         self._failures = 0
+        self._unavailable_at = -math.inf
         self._ejected = False
         self._pause = _FIRST_PAUSE
         self._trial_at = 0.0
@@ -169,8 +180,11 @@ class Health:
             return False
         return self.healthy or (self.passes_probes and now >= self._trial_at)
 
-    def should_leave(self, sent: float, now: float) -> bool:
-        """Whether a request that was sent at that time had better go to another replica."""
+    def should_leave(self, lease: "Lease", now: float) -> bool:
+        """Whether one of its requests had better go to another replica."""
+        sent = lease.sent
+        if now - sent < lease.patience and not lease.producing:
+            return False
         if self.state is not State.STALLED:
             return self.state is State.FROZEN
         if sent > self.stalled_at:
@@ -266,7 +280,7 @@ class Health:
     def answer_began(self, sent: float, now: float, *, trial: bool) -> None:
         self.pool.record(now - sent)
         self.busy = False
-        if self._hang is State.SUSPECT or 0 < self._silent_probes < _SILENT_PROBES_TO_FREEZE:
+        if self._hang is not None or 0 < self._silent_probes < _SILENT_PROBES_TO_FREEZE:
             self.pool.record_silence(now - max(sent, self.silence.since), now)
         self.showed_progress(now)
         if trial and self._ejected:
@@ -275,7 +289,8 @@ class Health:
             self._failures = _FAILURES_TO_EJECT - 1
             self._update()
 
-    def answer_ended(self) -> None:
+    def answer_ended(self, seconds: float) -> None:
+        self.pool.record_duration(seconds)
         if not self._ejected:
             self._failures = 0
             self._pause = _FIRST_PAUSE
@@ -298,7 +313,6 @@ class Health:
                 self._trial_at = now
         else:
             self._note_error(error or f"A request ended as {outcome.value}.")
-            self._stats.failures += 1
             if outcome is Outcome.UNREACHABLE:
                 self._absence = State.DOWN
             else:
@@ -310,9 +324,12 @@ class Health:
     # What failover reports.
 
     def was_unavailable(self, error: str, now: float) -> None:
-        """Record a 503. From a replica with nothing to do, it is no sign of a full queue."""
+        """Record a 503. It counts as a failure, unless work that was taken shows a full queue."""
         self._note_error(error)
-        if not self._stats.leases:
+        if not any(
+            lease.producing or lease.sent <= self._unavailable_at for lease in self._stats.leases
+        ):
+            self._unavailable_at = now
             self._count_failure(now, trial=now >= self._trial_at)
             self._update()
 

@@ -16,17 +16,18 @@ class Lease:
     """One request's place on one replica, from the choice until `release`."""
 
     __slots__ = (
-        "_producing",
-        "_sent",
         "_state",
         "_stats",
         "_trial",
         "has_fallback",
         "job",
         "on_frozen",
+        "patience",
         "places",
+        "producing",
         "replica",
         "request",
+        "sent",
         "tried",
     )
 
@@ -34,45 +35,46 @@ class Lease:
         self.replica = replica
         self.request = request
         self.tried = request.tried
-        # Called once if the replica freezes and another could take the request.
+        # Called once if the replica freezes or hangs, and another could take the request.
         self.on_frozen: Callable[[], None] | None = None
         # Whether another model could take it now.
         self.has_fallback: Callable[[], bool] | None = None
         self.job: Job | None = None  # Under `adaptive`.
         # The shared limits that it counts against.
         self.places: tuple[tuple[Places, int], ...] = ()
+        self.patience = 0.0  # For this many seconds it is not moved, however silent its replica.
         self._state = state
-        self._sent = state.clock()
-        self._producing = False
+        self.sent = state.clock()
+        self.producing = False
         self._trial = not replica.health.healthy
         self._stats = stats = replica.stats
         stats.leases.add(self)
         stats.requests += 1
-        replica.health.request_sent(self._sent)
+        replica.health.request_sent(self.sent)
 
     def heard(self) -> None:
         """Call for every read from the replica."""
         stats = self._stats
         stats.reads += 1
-        if self._producing:
+        if self.producing:
             stats.outputs += 1
 
     def produced(self) -> None:
         """Call at the first token, or the whole answer."""
-        if self._producing or self not in self._stats.leases:
+        if self.producing or self not in self._stats.leases:
             return
         state, health = self._state, self.replica.health
         before, now = health.state, state.clock()
-        self._producing = True
+        self.producing = True
         self.heard()
-        health.answer_began(self._sent, now, trial=self._trial)
+        health.answer_began(self.sent, now, trial=self._trial)
         if self.job:
             state.ledger.begin(self.job, now)
         if self.job or health.state is not before:
             self._offer_room()
 
-    def release(self, outcome: Outcome, error: str = "") -> None:
-        """Give the place back. Only the first call counts."""
+    def release(self, outcome: Outcome, error: str = "", *, counts: bool = True) -> None:
+        """Give the place back; later calls do nothing. A failure that `counts` is the replica's."""
         stats, health = self._stats, self.replica.health
         if self not in stats.leases:
             return
@@ -81,20 +83,26 @@ class Lease:
         if outcome is Outcome.ANSWERED:
             self.produced()
             stats.leases.remove(self)
-            health.answer_ended()
+            health.answer_ended(state.clock() - self.sent)
         else:
             stats.leases.remove(self)
-            health.request_lost(outcome, error, self._sent, state.clock(), trial=self._trial)
+            stats.failures += counts and outcome not in (Outcome.NEUTRAL, Outcome.BUSY)
+            health.request_lost(outcome, error, self.sent, state.clock(), trial=self._trial)
         if self.job:
             state.ledger.end(self.job, outcome is Outcome.ANSWERED, state.clock())
         if state.queue:
-            state.queue.charge(self.request.caller.name, state.clock() - self._sent)
+            state.queue.charge(self.request.caller.name, state.clock() - self.sent)
         del self.request  # It may refer back to this lease, and holds the whole request.
         for places, _ in self.places:
             places.give_back()
         self._offer_room()
         for places, _ in self.places:
             places.wake()
+
+    def withdraw(self) -> None:
+        """Give back a place that was never used."""
+        self._stats.requests -= 1
+        self.release(Outcome.NEUTRAL)
 
     def _offer_room(self) -> None:
         if queue := self._state.queue:

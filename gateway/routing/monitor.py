@@ -33,13 +33,13 @@ _IDLE_AFTER = 60.0
 class ProbeBudget:
     """Keeps the cost of an idle gateway the same, however many replicas and workers it has."""
 
-    def __init__(self, workers: int = 1) -> None:
+    def __init__(self) -> None:
         self.replicas: WeakSet[Health] = WeakSet()
-        self._workers = workers
+        self.workers = 1
 
     @property
     def idle_period(self) -> float:
-        return len(self.replicas) * self._workers / _IDLE_PROBE_RATE
+        return len(self.replicas) * self.workers / _IDLE_PROBE_RATE
 
 
 class Pacer:
@@ -102,7 +102,7 @@ class Monitor:
         clock: Callable[[], float],
         on_probed: Callable[[Replica], None],
         admit: Callable[[Replica, Capabilities], bool],
-        examiner: Examiner | None = None,
+        examiner: Examiner,
     ) -> None:
         """`admit` judges the model that a probe has found, as `Agreement.admit` does."""
         self.replica = replica

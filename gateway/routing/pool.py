@@ -1,7 +1,8 @@
 """The replicas of one model, and who gets which."""
 
+import asyncio
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from gateway.config.models import ModelConfig, ReplicaConfig
@@ -22,6 +23,7 @@ from gateway.routing.replica import Replica, RoutingRequest
 from gateway.routing.replica_set import ReplicaSet
 from gateway.routing.reports import ReportingProber, ReportPoller
 from gateway.routing.state import PoolState
+from gateway.routing.watchdog import Examiner
 
 __all__ = ["Lease", "Pool", "Replica", "RoutingRequest"]
 
@@ -33,6 +35,7 @@ _PROBE_PATIENCE = 1.0
 # of their own prefill time, and this share of the queue's timeout.
 _OVERTAKING = 8.0
 _MAX_OVERTAKING = 0.25
+_ReadMetrics = Callable[[Capabilities], Awaitable[EngineMetrics | None]]
 _ABSENT = (State.DOWN, State.LOADING, State.DRAINING)
 
 
@@ -58,13 +61,15 @@ class Pool:
         config: ModelConfig,
         make_prober: Callable[[Endpoint, ReplicaConfig], ReportingProber],
         *,
+        make_examiner: Callable[[Endpoint, _ReadMetrics], Examiner],
         resolver: Resolver = system_resolver,
     ) -> None:
         self.name = state.name
         self._state = state
         self._config = config
         self._make_prober = make_prober
-        self._clock = state.clock
+        self._make_examiner = make_examiner
+        self.clock = state.clock
         self._limit = config.max_concurrency or sys.maxsize
         self._total_limit = config.max_total_concurrency
         self._is_adaptive = config.balance == "adaptive"
@@ -144,7 +149,7 @@ class Pool:
 
         Raises `RateLimited` from the queue, or `Unavailable` with nothing to wait for.
         """
-        pool, stay = self._current(), _Stay(request, self._clock(), after_outage)
+        pool, stay = self._current(), _Stay(request, self.clock(), after_outage)
         if not self._queue.in_outage:
             await pool._replicas.identify(enough=lambda: self.has_other(request))
         while True:
@@ -170,13 +175,25 @@ class Pool:
             await pool._replicas.passes_probe(suspect, _PROBE_PATIENCE)
         return not any(map(_is_up, self._current()._weighted))
 
+    async def rest(self, seconds: float) -> None:
+        """Wait between two rounds of periodic work; longer while a large gateway is idle."""
+        await self._replicas.rest(asyncio.current_task(), seconds)
+
+    async def passes_probe(self, replica: Replica, patience: float | None = None) -> bool:
+        """Probe a replica now. False also if that takes longer than `patience`."""
+        return await self._current()._replicas.passes_probe(replica, patience)
+
+    async def generates(self, replica: Replica, timeout: float) -> bool:
+        """Whether a replica answers a request for one token in time."""
+        return await self._current()._replicas.generates(replica, timeout)
+
     def refuse_if_stuck(self, request: RoutingRequest) -> None:
         """Raise `Unavailable` if the most promising replica would only keep the request waiting."""
-        pool, now = self._current(), self._clock()
+        pool, now = self._current(), self.clock()
         if any(replica.health.admits(now) for replica in pool._eligible(request)):
             return
         best = min((replica.health.state for replica in pool._eligible(request)), default=None)
-        if best in (State.STALLED, State.FROZEN):
+        if best in (State.SUSPECT, State.STALLED, State.FROZEN):
             raise pool._unavailable()
 
     def may_retry(self, outcome: Outcome, lease: Lease) -> bool:
@@ -191,10 +208,10 @@ class Pool:
             moved = any(peer.healthy and not peer.busy for peer in peers)
         else:
             moved = not replica.health.healthy and any(not peer.failing for peer in peers)
-        return moved or self._state.budget.spend(pool._config.retry, self._clock())
+        return moved or self._state.budget.spend(pool._config.retry, self.clock())
 
     def status(self) -> Json:
-        adaptive, now = self._state.ledger.adaptive, self._clock()
+        adaptive, now = self._state.ledger.adaptive, self.clock()
         return {
             "balance": self._config.balance,
             "queued": self.queued,
@@ -263,7 +280,7 @@ class Pool:
 
     def _place(self, request: RoutingRequest, plans: Plans) -> Lease | Wait:
         """Choose a replica and take a place on it, or say why not."""
-        state, now, caller = self._state, self._clock(), request.caller
+        state, now, caller = self._state, self.clock(), request.caller
         limits: tuple[tuple[Places, int], ...] = ()
         if caller.max_concurrency:
             places = state.fleet.places[f"key {caller.name}"]
@@ -333,7 +350,7 @@ class Pool:
         refused = self.kinds and not any(map(request.accepts, self.kinds))
         if refused or not self._may_hold(request):
             return False
-        stay.is_held, now, began = True, self._clock(), self._queue.outage_began
+        stay.is_held, now, began = True, self.clock(), self._queue.outage_began
         waited = 0 if began is None else now - max(began, stay.since)
         if waited >= self._config.queue.wait_for_replica:
             raise self._unavailable()
@@ -394,8 +411,10 @@ class Pool:
 
     def _make_monitor(self, replica: Replica) -> Monitor:
         prober = self._probers[replica] = self._make_prober(replica.endpoint, replica.config)
+        examiner = self._make_examiner(replica.endpoint, prober.read_metrics)
+        interval = self._config.health.interval
         return Monitor(
-            replica, prober, self._config.health.interval, self._clock, self._on_probed, self._admit
+            replica, prober, interval, self.clock, self._on_probed, self._admit, examiner
         )
 
     def _admit(self, replica: Replica, found: Capabilities) -> bool:
@@ -406,16 +425,18 @@ class Pool:
         if seen != self._seen.get(replica):
             self._seen[replica], self._kinds = seen, None
             self._queue.serve()
-        if replica.health.state is State.FROZEN:
+        if replica.health.state in (State.STALLED, State.FROZEN):
+            now = self.clock()
             for lease in list(replica.stats.leases):
-                if lease.on_frozen and self._has_refuge(lease):
+                should_leave = lease.on_frozen and replica.health.should_leave(lease, now)
+                if should_leave and self._has_refuge(lease) and lease.on_frozen:
                     move, lease.on_frozen = lease.on_frozen, None
                     move()
 
     def _has_refuge(self, lease: Lease) -> bool:
         if lease.has_fallback and lease.has_fallback():
             return True
-        now = self._clock()
+        now = self.clock()
         return any(replica.health.admits(now) for replica in self._eligible(lease.request))
 
 
@@ -429,8 +450,7 @@ async def _confirm(lease: Lease) -> bool:
         confirmed = True
     finally:
         if not confirmed:
-            lease.replica.stats.requests -= 1
-            lease.release(Outcome.NEUTRAL)
+            lease.withdraw()
     return True
 
 
@@ -458,4 +478,6 @@ def _excuse(replica: Replica) -> str:
         return "Its weight is 0."
     if replica.health.healthy:
         return "It cannot take this request."
+    if replica.health.state is State.SUSPECT:
+        return "It has not answered a request for one token yet."
     return replica.health.last_error or "It has not answered a probe yet."

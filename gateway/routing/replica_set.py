@@ -11,7 +11,7 @@ from gateway.config.models import ModelConfig, ReplicaConfig
 from gateway.core.http import Endpoint
 from gateway.routing.discovery import Host, Resolver, host_to_resolve
 from gateway.routing.health import Health, State
-from gateway.routing.monitor import Monitor, Pacer, ProbeBudget
+from gateway.routing.monitor import Monitor, Pacer
 from gateway.routing.replica import Replica
 from gateway.routing.state import PoolState
 from gateway.routing.stats import ReplicaStats
@@ -41,7 +41,7 @@ class ReplicaSet:
         self._monitors: dict[str, Monitor] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._closed = False
-        self._pacer = Pacer(ProbeBudget(), state.clock, lambda: len(state.queue) > 0)
+        self._pacer = Pacer(state.fleet.probe_budget, state.clock, lambda: len(state.queue) > 0)
         known = state.replicas()
         self.replicas: tuple[Replica, ...] = tuple(
             self._enrol(name, backend, address, known.get(name))
@@ -65,6 +65,10 @@ class ReplicaSet:
         self._pacer.note_use()
         if not replica.health.passes_probes:
             self._pacer.wake(replica.name)
+
+    async def rest(self, owner: object, seconds: float) -> None:
+        """See `Pacer.rest`."""
+        await self._pacer.rest(owner, self._state.clock(), lambda: seconds)
 
     async def passes_probe(self, replica: Replica, patience: float | None = None) -> bool:
         """Probe a replica now. False also if that takes longer than `patience`."""
@@ -131,16 +135,13 @@ class ReplicaSet:
     async def _keep_looking_up(self, host: Host, first: asyncio.Task[None]) -> None:
         await first
         while True:
-            await self._rest(host)
+            await self.rest(host, self._config.health.interval)
             await self._look_up(host)
 
     async def _keep_arranging(self) -> None:
         while True:
-            await self._rest(self)
+            await self.rest(self, self._config.health.interval)
             self._arrange()
-
-    async def _rest(self, owner: object) -> None:
-        await self._pacer.rest(owner, self._state.clock(), lambda: self._config.health.interval)
 
     def _arrange(self) -> None:
         """Monitor the replicas, and former ones too while they could freeze with requests."""
@@ -193,7 +194,7 @@ class ReplicaSet:
             backend.url, address, backend.request_headers(), self._config.timeouts.connect
         )
         stats = self._state.stats.setdefault(name, ReplicaStats())
-        health = Health(f"Replica {name} of '{self._state.name}'", stats, self._state.latency)
+        health = Health(f"Replica {name} of '{self._state.name}'", stats, self._state.history)
         identity = self._identity(backend)
         if old:
             if astuple(old.endpoint) == astuple(endpoint):

@@ -9,11 +9,12 @@ from weakref import WeakValueDictionary
 from gateway.routing.agreement import Agreement
 from gateway.routing.budget import RetryBudget
 from gateway.routing.discovery import Host
+from gateway.routing.monitor import ProbeBudget
 from gateway.routing.peers import Ledger, Peers
 from gateway.routing.places import PlaceRegistry
 from gateway.routing.queue import Queue
 from gateway.routing.replica import Replica
-from gateway.routing.stats import LatencyAverage, ReplicaStats
+from gateway.routing.stats import AnswerHistory, ReplicaStats
 from gateway.shared.redis import RedisLink
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ class Fleet:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.peers = Peers(clock)
         self.places = PlaceRegistry()
+        self.probe_budget = ProbeBudget()
 
     def connect(self, redis: RedisLink, *, adaptive: bool) -> None:
         """Call when a config takes effect. Load is shared only if one of its models is adaptive."""
@@ -51,7 +53,7 @@ class PoolState:
         # Where room was last made. A large, full pool looks there first.
         self.freed: deque[Replica] = deque(maxlen=_FREED_REMEMBERED)
         self.budget = RetryBudget()
-        self.latency = LatencyAverage()
+        self.history = AnswerHistory()
         self.pools: list[Pool] = []  # Those that run: two during a reload, the older one first.
         # An entry lasts as long as a pool lists it, or a request is in flight there.
         self.stats: WeakValueDictionary[str, ReplicaStats] = WeakValueDictionary()

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from gateway.routing.lease import Lease
 
 _SILENCE_MEMORY = 300.0
+_MAX_SILENCE = 120.0
 # A pool is quick once this many answers in a row have each taken less than this many seconds.
 _QUICK_ANSWERS, _QUICK = 32, 1.0
 
@@ -23,7 +24,7 @@ class ReplicaStats:
 
 
 @dataclass(slots=True)
-class LatencyAverage:
+class AnswerHistory:
     """How promptly a pool begins its answers, and how long its sound replicas can be silent."""
 
     answers: int = 0
@@ -46,7 +47,7 @@ class LatencyAverage:
     def record_silence(self, seconds: float, now: float) -> None:
         """Record that a replica looked hung for this long, and turned out to be at work."""
         if seconds >= self.longest_silence(now):
-            self._silence, self._silence_at = seconds, now
+            self._silence, self._silence_at = min(seconds, _MAX_SILENCE), now
 
     def longest_silence(self, now: float) -> float:
         return self._silence if now - self._silence_at < _SILENCE_MEMORY else 0.0

@@ -75,7 +75,7 @@ class Watchdog:
     def __init__(
         self,
         replica: Replica,
-        examiner: Examiner | None,
+        examiner: Examiner,
         pool: Surroundings,
         clock: Callable[[], float],
         on_verdict: Callable[[Replica], None],
@@ -122,7 +122,7 @@ class Watchdog:
 
     async def read_progress(self) -> float | None:
         """The engine's progress counter, if it has one that can be read now."""
-        if self._examiner and (known := self._health.capabilities):
+        if known := self._health.capabilities:
             with contextlib.suppress(GatewayError):
                 progress = await self._examiner.read_progress(known)
                 self._health.has_counters = progress is not None
@@ -166,7 +166,7 @@ class Watchdog:
     def _is_too_silent(self) -> bool:
         now, silence = self._clock(), self._health.silence
         if self._health.state in _HANGS:
-            return True
+            return now - self._health.stalled_at >= _INQUIRY_TO_SUSPECT
         limit = _SILENCE_OF_ONE
         if not self._pool.has_alternative:
             limit = _SILENCE_ALONE
@@ -175,7 +175,8 @@ class Watchdog:
                 limit = min(limit, max(_SILENCE_AMONG_PEERS, silence.fair_wait))
             elif self._health.pool.answers >= _SEVERAL_ANSWERS:
                 limit = min(limit, max(_SILENCE_OF_SEVERAL, silence.fair_wait))
-        return silence.length(now) >= max(limit, silence.excusable(now))
+        length = silence.length(now)
+        return length >= limit and length >= silence.excusable(now)
 
     async def _inquire(self) -> None:
         """Gather evidence and judge it, until the silence ends."""
@@ -266,7 +267,7 @@ class Watchdog:
         return self is not accused and self._health.healthy and self.replica.weight > 0
 
     async def _send_canary(self, timeout: float) -> None:
-        if not (self._examiner and (known := self._health.capabilities)):
+        if not (known := self._health.capabilities):
             raise ReplicaError("The replica cannot be asked.")
         await self._examiner.send_canary(known, timeout)
 

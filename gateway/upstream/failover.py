@@ -19,11 +19,11 @@ from gateway.core.stats import AttemptStats, GenerationStats
 from gateway.routing.pool import Lease, Pool, Replica
 from gateway.routing.prefixes import Fingerprint
 from gateway.upstream.attempt import Attempt
+from gateway.upstream.blame import Blame
 from gateway.upstream.context import RequestContext
 
-# A request that breaks replicas must not get to break them all.
-_MAX_FAILURES = 3
 _MAX_DETAIL = 2000
+_REQUESTS_FAULT = "The request failed alike on two replicas that serve others."
 _REFUSED = "The replica refused the request."
 
 
@@ -89,69 +89,128 @@ async def run_with_failover(task: UpstreamTask) -> None:
     """Run `task` on a replica of its target, and on others if that one fails."""
     target, stats = task.context.target, task.stats
     pool = target.model.pool
-    failures = 0
-    outage: ReplicaError | None = None  # The error with which the last replica went.
-    recoveries: dict[Replica, int] = {}  # Of those tried, as their attempts ended.
-    while True:
-        if target.fallbacks and task.can_fall_back():
-            pool.refuse_if_stuck(task)
-        lease = None if outage else pool.try_acquire(task)
-        lease, outage = lease or await _wait_for_lease(pool, task, outage), None
-        if target.fallbacks:
-            lease.has_fallback = task.can_fall_back
-        stats.backend, stats.waiting = lease.replica.name, False
-        stats.attempts.append(entry := AttemptStats(pool.name, stats.backend, time.monotonic()))
-        stats.resumes += task.committed
-        try:
-            await task.run(Attempt(task.context, lease, entry))
-        except ReplicaError as error:
-            _note_failure(entry, error, lease)
-            lease.release(error.outcome, error.summary)
-            task.tried.append(lease.replica)
-            recoveries[lease.replica] = lease.replica.health.recoveries
-            failures += error.outcome in (Outcome.FAILED, Outcome.TIMED_OUT) or error.died_on_it
-            tried = len(task.tried)
-            if not await task.recover(error):
-                raise
-            # Recovering from a stream that made progress forgets the earlier failures.
-            if len(task.tried) < tried:
-                failures = min(failures, len(task.tried))
-            task.tried[:] = [old for old in task.tried if not _has_come_back(old, recoveries)]
-            if failures >= _MAX_FAILURES:
-                raise
-            if not pool.has_other(task):
-                may_be_gone = error.outcome is Outcome.FAILED or isinstance(error, ReplicaLoading)
-                if not await pool.is_worth_waiting(task, lease.replica if may_be_gone else None):
+    retry: _Retry | None = None
+    try:
+        while True:
+            if target.fallbacks and task.can_fall_back():
+                pool.refuse_if_stuck(task)
+            if retry:
+                lease = await retry.next_lease()
+            else:
+                lease = pool.try_acquire(task) or await _wait_for_lease(pool, task)
+            if target.fallbacks:
+                lease.has_fallback = task.can_fall_back
+            stats.backend, stats.waiting = lease.replica.name, False
+            stats.attempts.append(entry := AttemptStats(pool.name, stats.backend, time.monotonic()))
+            stats.resumes += task.committed
+            try:
+                await task.run(Attempt(task.context, lease, entry))
+            except ReplicaError as error:
+                _note_failure(entry, error, lease)
+                retry = retry or _Retry(pool, task)
+                if not await retry.follows(error, lease):
                     raise
-                task.tried.clear()
-                failures, outage = failures + (error.outcome is not Outcome.FAILED), error
-            elif not pool.may_retry(error.outcome, lease):
+                stats.retries += not task.committed
+            except InvalidRequest as error:
+                _note_failure(entry, error, lease)
                 raise
-            stats.retries += not task.committed
-        except InvalidRequest as error:
-            _note_failure(entry, error, lease)
-            raise
-        else:
-            lease.release(Outcome.ANSWERED)
-            return
-        finally:
-            entry.ended = time.monotonic()
-            lease.release(Outcome.NEUTRAL)
+            else:
+                return lease.release(Outcome.ANSWERED)
+            finally:
+                entry.ended = entry.ended or time.monotonic()
+                lease.release(Outcome.NEUTRAL)
+    finally:
+        if retry:
+            retry.blame.settle()
+
+
+class _Retry:
+    """Decides whether a task that has failed gets another attempt, and where."""
+
+    def __init__(self, pool: Pool, task: UpstreamTask) -> None:
+        self.blame = Blame(pool)
+        self._pool = pool
+        self._task = task
+        self._recoveries: dict[Replica, int] = {}  # Of those tried, as their attempts ended.
+        self._outage: ReplicaError | None = None  # The error with which the last replica went.
+
+    async def follows(self, error: ReplicaError, lease: Lease) -> bool:
+        """Release a failed attempt's lease, and get ready for another if there is to be one."""
+        pool, task, blame, failed = self._pool, self._task, self.blame, lease.replica
+        blame.record(error, lease, committed=task.committed)
+        self._pass_over(failed)
+        tried = len(task.tried)
+        if not await task.recover(error):
+            return False
+        if await blame.is_requests_fault():
+            error.message = f"{_REQUESTS_FAULT} {error.message}"
+            return False
+        # Recovering from a stream that made progress forgets the earlier failures.
+        if len(task.tried) < tried:
+            blame.failures = min(blame.failures, len(task.tried))
+        if blame.is_out_of_tries:
+            return False
+        await blame.look_at(failed, error.outcome)
+        task.tried[:] = [old for old in task.tried if not self._has_come_back(old)]
+        if pool.has_other(task):
+            return pool.may_retry(error.outcome, lease)
+        may_be_gone = error.outcome is Outcome.FAILED or isinstance(error, ReplicaLoading)
+        if not await pool.is_worth_waiting(task, failed if may_be_gone else None):
+            return False
+        task.tried.clear()
+        blame.failures += error.outcome is not Outcome.FAILED
+        self._outage = error
+        return True
+
+    async def next_lease(self) -> Lease:
+        """Where one replica has died unseen, others may have. Those are probed, not tried."""
+        pool, task = self._pool, self._task
+        while True:
+            outage, self._outage = self._outage, None
+            lease = None if outage else pool.try_acquire(task)
+            lease = lease or await _wait_for_lease(pool, task, outage)
+            lease.patience = self.blame.patience
+            if outage or not self.blame.met_dead_replica:
+                return lease
+            is_kept = False
+            try:
+                is_kept = await self._is_alive_or_last(lease.replica)
+            finally:
+                if not is_kept:
+                    lease.withdraw()
+            if is_kept:
+                return lease
+
+    async def _is_alive_or_last(self, replica: Replica) -> bool:
+        if await self._pool.passes_probe(replica):
+            return self._task.accepts(replica)
+        self._pass_over(replica)
+        if self._pool.has_other(self._task):
+            return False
+        self._task.tried.pop()
+        return replica.capabilities is not None and self._task.accepts(replica)
+
+    def _pass_over(self, replica: Replica) -> None:
+        self._task.tried.append(replica)
+        self._recoveries[replica] = replica.health.recoveries
+
+    def _has_come_back(self, replica: Replica) -> bool:
+        health = replica.health
+        return health.healthy and health.recoveries > self._recoveries.get(
+            replica, health.recoveries
+        )
 
 
 def _note_failure(entry: AttemptStats, error: GatewayError, lease: Lease) -> None:
     redact(error, lease.replica.endpoint)
-
+    entry.ended = time.monotonic()
     entry.error = error.summary if isinstance(error, ReplicaError) else _REFUSED
     entry.detail = shorten(error.message, _MAX_DETAIL)
 
 
-def _has_come_back(replica: Replica, recoveries: dict[Replica, int]) -> bool:
-    health = replica.health
-    return health.healthy and health.recoveries > recoveries.get(replica, health.recoveries)
-
-
-async def _wait_for_lease(pool: Pool, task: UpstreamTask, outage: ReplicaError | None) -> Lease:
+async def _wait_for_lease(
+    pool: Pool, task: UpstreamTask, outage: ReplicaError | None = None
+) -> Lease:
     began = time.monotonic()
     task.stats.waiting = True
     waited = asyncio.Event()  # Stays clear if the pool refuses at once.

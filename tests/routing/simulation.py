@@ -1,7 +1,9 @@
 """A pool among simulated servers, on an event loop whose time passes only when all is idle."""
 
 import asyncio
+import contextlib
 import functools
+import math
 import selectors
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -71,6 +73,38 @@ class Server:
     checked: int = 0
     metrics: object = None
     metrics_read: int = 0
+    # Its engine.
+    hung: bool = False
+    loses_work: bool = False  # Whether what it was given while hung is never answered.
+    slots: object = field(default_factory=contextlib.nullcontext)
+    delay_of_work: float = 0
+    has_counters: bool = False
+    tokens: int = 0
+    canary_error: object = None
+    canaries: int = 0
+
+    async def work(self, seconds):
+        is_lost = self.hung and self.loses_work
+        async with self.slots:
+            while self.hung or is_lost:
+                await asyncio.sleep(0.1)
+            for _ in range(math.ceil(10 * (seconds + self.delay_of_work))):
+                await asyncio.sleep(0.1)
+                self.tokens += 1
+
+    async def read_progress(self, known):
+        return self.tokens if self.has_counters else None
+
+    async def send_canary(self, known, timeout):
+        self.canaries += 1
+        if self.canary_error:
+            raise self.canary_error
+        try:
+            async with asyncio.timeout(timeout):
+                await self._answer()
+                await self.work(0.01)
+        except TimeoutError:
+            raise ReplicaTimeout("The replica made no token.") from None
 
     async def identify(self):
         self.identified += 1
@@ -147,7 +181,9 @@ class Cluster:
     def build(self, backends, **settings):
         backends = [f"https://{b}" if isinstance(b, str) and len(b) == 1 else b for b in backends]
         config = ModelConfig.model_validate({"backends": backends, **settings})
-        return Pool(self.state, config, self._prober, resolver=self._resolve)
+        return Pool(
+            self.state, config, self._prober, make_examiner=self._prober, resolver=self._resolve
+        )
 
     async def load(self, backends, **settings):
         old, new = self.pool, self.build(backends, **settings)

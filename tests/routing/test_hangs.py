@@ -46,10 +46,11 @@ async def test_a_host_that_vanished_is_frozen_but_one_that_is_shutting_down_is_n
 
 
 @simulated
-async def test_a_server_with_slow_probes_that_sends_bytes_is_healthy():
+async def test_a_server_with_slow_probes_that_sends_tokens_is_healthy():
     cluster = await cluster_of("ab")
     streaming, _, waiting = cluster.hold(3)
     moved = watch([streaming, waiting])
+    streaming.produced()
     cluster.servers["a"].fault = HANG
     for _ in range(60):
         streaming.heard()

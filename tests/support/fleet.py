@@ -29,12 +29,13 @@ def is_at_rest(gateway):
 class Fleet:
     """One-worker gateways with one config. `serve` adds a model, and starts or reloads them."""
 
-    def __init__(self, stage, config, instances=1, env=None):
+    def __init__(self, stage, config, instances=1, env=None, constants=()):
         self.gateways = []
         self._config, self._models = config, {}
         self._tokenizer = stage.tokenizer(template=HERMES)
         self._start = lambda config: [
-            stage.gateway(config, env=env, constants=_HASTE) for _ in range(instances)
+            stage.gateway(config, env=env, constants=_HASTE | dict(constants))
+            for _ in range(instances)
         ]
 
     def serve(self, *replicas, **settings):

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.answers import ask
 from tests.support.process import wait_for
-from tests.support.replicas import CUT, HANG, Fail, Gate, TritonVllm, Vllm
+from tests.support.replicas import CUT, Fail, Gate, TritonVllm, Vllm
 from tests.support.stories import Story
 
 STORY = Story(snag=0)
@@ -65,13 +65,14 @@ def test_requests_do_not_wait_at_a_frozen_replica(backed, spare, victim):
     assert model.each("requests") == [2]
 
 
-def test_requests_do_not_wait_at_a_stalled_replica_but_it_gets_trials(backed, spare, teller):
+def test_requests_do_not_wait_at_a_stalled_replica_until_it_works_again(backed, spare, teller):
     only = teller(Vllm)
     model = backed(only, timeouts={"first_token": 1})
-    only.script(HANG)
+    only.hung = True
     for _ in range(2):
         assert_from_spare(model.ask(True, STORY.prompt), spare)
     assert len(only.requests) == 1
+    only.hung = False
     wait_for(lambda: model.ask(True, STORY.prompt).text == STORY.words())
 
 

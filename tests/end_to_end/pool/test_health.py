@@ -89,13 +89,14 @@ def test_a_replica_that_has_restarted_since_it_failed_gets_another_try(fleet, st
 
 def test_a_hung_replica_gets_no_more_requests_until_it_shows_life(fleet, stage):
     hung, *peers = (stage.start(Vllm()) for _ in range(3))
-    model, gate = fleet.serve(hung, *peers), Gate()
-    hung.always(gate, "late")
+    model = fleet.serve(hung, *peers)
+    hung.always("late")
+    hung.hung = True
     stuck = [model.send() for _ in range(6)]
     wait_for(lambda: sum(len(peer.requests) for peer in peers) == 4)
-    model.until("state", "stalled", "healthy", "healthy")
+    model.until("suspect", True, False, False)
     assert hung.url not in {backend_of(model.ask()) for _ in range(12)}
-    gate.open()
+    hung.hung = False
     assert sorted(p.answer().text for p in stuck) == ["Hello world"] * 4 + ["late"] * 2
     assert hung.url in {backend_of(model.ask()) for _ in range(3)}
 

@@ -134,7 +134,10 @@ class _Connection(asyncio.Protocol):
             self.transport.write(data)
 
     def data_received(self, data):
-        self._parser.feed_data(data)
+        if self._server.hangs_up:
+            self.transport.close()
+        else:
+            self._parser.feed_data(data)
 
     def on_message_begin(self):
         self._target, self._headers, self._body = b"", {}, bytearray()
@@ -173,6 +176,7 @@ class Server:
         self.running = False
         self.connections = set()
         self.accepted = 0
+        self.hangs_up = False  # If so, it closes at any request, as a TCP proxy without its server.
         self._routes = []
         self.port = free_port(host, port)
         self.url = f"http://{host}:{self.port}"
