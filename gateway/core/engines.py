@@ -153,6 +153,9 @@ class Engine:
     # From this version on, it ignores the `guided_*` fields and reads `structured_outputs`.
     structured_outputs_since: tuple[int, ...] | None = None
 
+    # Whether its streams are known to report usage, and so can stand in for whole answers.
+    streams_usage: bool = False
+
     # Its chat route.
 
     chat_ignores: frozenset[str] = frozenset()
@@ -229,6 +232,7 @@ _VLLM_POOLING = PoolingRoutes(
 ENGINES: dict[str, Engine] = {
     "vllm": Engine(
         owner="vllm",
+        streams_usage=True,
         info=InfoPage("/version"),
         checks_model=True,
         metrics=MetricNames(
@@ -253,6 +257,7 @@ ENGINES: dict[str, Engine] = {
     ),
     "sglang": Engine(
         owner="sglang",
+        streams_usage=True,
         health="/ready",  # Its /health generates a token.
         drains=True,
         adapter_name="{base}:{adapter}",
@@ -282,6 +287,7 @@ ENGINES: dict[str, Engine] = {
     ),
     "llama.cpp": Engine(
         owner="llamacpp",
+        streams_usage=True,
         template_page="/props",
         metrics=MetricNames(
             # The second is for its router mode.
@@ -308,6 +314,7 @@ ENGINES: dict[str, Engine] = {
     ),
     "ollama": Engine(
         owner="library",
+        streams_usage=True,
         health=None,
         info=InfoPage("/api/version", ("version",), ids=":"),
         model_page="/api/show",

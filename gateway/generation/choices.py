@@ -1,17 +1,18 @@
 """A request's choices, through all the attempts that they take."""
 
 from dataclasses import replace
+from itertools import takewhile
 from typing import Protocol
 
-from gateway.backends.engines import ENGINES, Engine
 from gateway.backends.failures import mentions_missing_template
 from gateway.backends.framing import AnswerReader
 from gateway.chat.guiding import UnmetDemand
-from gateway.core.backend import Backend, BackendRequest, Decoder
+from gateway.core.backend import BackendRequest, Decoder
 from gateway.core.errors import DamagedStream, InvalidRequest, NoChatTemplate, ReplicaError
 from gateway.core.events import (
     Arguments,
     Backpressure,
+    CallStart,
     ChoiceEvent,
     Event,
     Extra,
@@ -27,6 +28,15 @@ from gateway.core.parameters import is_neutral
 from gateway.core.stats import GenerationStats
 from gateway.generation.fitting import PreparedRequest
 from gateway.generation.preparing import Translation
+from gateway.generation.resuming import (
+    NotContinued,
+    Partial,
+    Seam,
+    can_resume,
+    confirm_prompt,
+    continue_request,
+    is_at_limit,
+)
 from gateway.generation.steps import Steps
 from gateway.generation.usage import UsageSum, count_generated
 from gateway.routing.affinity import affinity_key
@@ -36,24 +46,33 @@ from gateway.upstream.attempt import Attempt, Overdue
 from gateway.upstream.context import RequestContext
 from gateway.upstream.failover import UpstreamTask
 
-# With these, the prompt plus the text so far would not lead to the same answer.
-_UNSOUND_TO_RESUME = (
-    *("response_format", "structured_outputs", "guided_json", "guided_regex", "guided_choice"),
-    *("guided_grammar", "logprobs", "prompt_logprobs", "seed", "presence_penalty"),
-    *("frequency_penalty", "use_beam_search", "best_of", "suffix", "prompt_embeds", "echo"),
-    *("truncate_prompt_tokens", "json_schema", "grammar", "regex", "n_predict"),
-)
 # Another replica would do the same.
-_FINAL = (Overdue, UnmetDemand)
+_FINAL = (Overdue, UnmetDemand, NotContinued)
+# With only these fields, a replica's stream adds up to its whole answer.
+_SAME_WHEN_STREAMED = frozenset(
+    {
+        *("messages", "prompt", "max_tokens", "max_completion_tokens", "min_tokens", "stop"),
+        *("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias", "ignore_eos", "user"),
+        *("presence_penalty", "frequency_penalty", "repetition_penalty", "response_format"),
+        *("chat_template_kwargs", "reasoning_effort"),
+    }
+)
+# An answer of so few tokens is never silent for long.
+_SHORT_ANSWER = 16
 
 
 class Choice:
     """One of a request's answers. It outlives attempts, so another replica can continue it."""
 
     __slots__ = (
+        "_opaque",
+        "_thoughts",
+        "blanks",
         "finished",
         "index",
+        "is_parsed",
         "pieces",
+        "reasoning",
         "seen",
         "spent",
         "stages",
@@ -65,7 +84,10 @@ class Choice:
     def __init__(self, index: int) -> None:
         self.index = index
         self.text = ""  # The raw text from replicas that have failed.
-        self.spent = 0  # The tokens in that text.
+        self.reasoning = ""  # What their chat routes gave apart from it.
+        self.spent = 0  # The tokens in both.
+        self.blanks = 0  # Those of them that are white space at the end.
+        self.is_parsed = False  # Whether it comes from a chat route, and not as raw text.
         self.steps: Steps | None = None  # Set if the answer has demands to meet.
         self.start([])
 
@@ -82,14 +104,18 @@ class Choice:
     def start(self, stages: list[Stage]) -> None:
         self.stages = stages
         self.pieces: list[str] = []  # The raw text from the current replica.
+        self._thoughts = 0  # How many of them, from the first, are reasoning.
+        self._opaque = False
         self.seen = False
         self.finished = False
         self.stopped = False  # Whether a stop string of ours finished it, ahead of the replica.
 
     def feed(self, event: Event) -> list[Event]:
         self.seen = True
-        if type(event) is Text or type(event) is Reasoning or type(event) is Arguments:
+        if type(event) is Text:
             self.pieces.append(event.text)
+        else:
+            self._note(event)
         events = [event]
         for stage in self.stages:
             events = stage.feed(events)
@@ -98,11 +124,48 @@ class Choice:
             self.stopped = type(event) is not Finish
         return events
 
+    def partial(self) -> Partial:
+        """All that replicas have written of it."""
+        text = self.text + "".join(self.pieces[self._thoughts :])
+        return Partial(text, self.reasoning + "".join(self.pieces[: self._thoughts]), self._opaque)
+
     def bank(self, tokens: int) -> None:
         """Keep what a failed replica had generated."""
-        self.text += "".join(self.pieces)
+        partial, written = self.partial(), self.pieces[self._thoughts :]
+        blanks = len(list(takewhile(str.isspace, reversed(written))))
+        self.blanks = min(blanks, tokens) + (self.blanks if blanks == len(written) else 0)
+        self.text, self.reasoning = partial.text, partial.reasoning
         self.pieces.clear()
+        self._thoughts = 0
         self.spent += tokens
+
+    def reopen(self, *, trim: bool) -> int:
+        """Get ready for a chat route to continue it. Returns the tokens that will come again."""
+        had = self.text
+        if self.stages and isinstance(self.stages[0], Seam):
+            had += self.stages[0].space
+            del self.stages[0]
+        again, self.blanks = self.blanks if trim else 0, 0
+        self.text = self.text.rstrip() if trim else self.text
+        self.spent -= again
+        self.stages.insert(0, Seam(had[len(self.text) :], has_text=bool(had)))
+        return again
+
+    def _note(self, event: Event) -> None:
+        if type(event) is Reasoning:
+            if self._thoughts == len(self.pieces) and not self.text:
+                self._thoughts += 1
+            elif event.text.isspace():
+                return
+            else:
+                self._opaque = True
+            self.pieces.append(event.text)
+        elif type(event) is Arguments:
+            self.pieces.append(event.text)
+        elif type(event) is CallStart:
+            self._opaque = True
+        elif type(event) is Extra and event.place == "message":
+            self._opaque |= any(event.fields.values())
 
 
 class Owner(Sink, Protocol):
@@ -166,11 +229,11 @@ class ChoiceGroup(UpstreamTask):
         prepared = self.translation.prepared_for(replica)
         if prepared is None:
             return False
-        if self.committed and len(self.choices) == 1:
+        if self.committed:
             steps = self.choices[0].steps
             if steps and not steps.can_move_to(prepared):
                 return False
-            return _can_resume(self._for_step(prepared))
+            return self._can_resume(self._for_step(prepared))
         return self._n == 1 or len(self.choices) == 1 or "n" in prepared.backend.handles
 
     def affinity(self) -> bytes:
@@ -185,13 +248,7 @@ class ChoiceGroup(UpstreamTask):
         if fields.get("seed") is not None and fields["seed"] != -1:
             fields["seed"] = (fields["seed"] + choice.index % self._n + 2**63) % 2**64 - 2**63
         if self.committed:
-            prompt = fields["prompt"]
-            fields["prompt"] = (prompt if isinstance(prompt, str) else prompt[0]) + choice.text
-            if fields.get("max_tokens") is None and (default := _engine(prepared).default_limit):
-                fields["max_tokens"] = default
-            for limit in ("max_tokens", "min_tokens"):
-                if fields.get(limit):
-                    fields[limit] = max(fields[limit] - choice.spent, 0)
+            continue_request(prepared, fields, choice.partial(), choice.spent)
         return replace(job, fields=fields, continuous_usage=False)
 
     async def run(self, attempt: Attempt) -> None:
@@ -200,6 +257,8 @@ class ChoiceGroup(UpstreamTask):
         assert prepared
         if not self.committed:
             self._start(prepared)
+        elif prepared.backend.kind == "chat":
+            return await self._continue_chat(prepared)
         try:
             await self._run_step(prepared)
             while self.choices[0].has_next_step:
@@ -222,7 +281,7 @@ class ChoiceGroup(UpstreamTask):
 
     async def prepare_to_resume(self, error: ReplicaError) -> bool:
         """Keep what the failed replica had generated. False if it cannot be continued."""
-        if isinstance(error, _FINAL) or not (self._prepared and _can_resume(self._prepared)):
+        if isinstance(error, _FINAL) or not (self._prepared and self._can_resume(self._prepared)):
             return False
         if any(choice.pieces for choice in self.choices):
             del self.tried[:-1]
@@ -245,10 +304,44 @@ class ChoiceGroup(UpstreamTask):
     def can_fall_back(self) -> bool:
         return not self._owner.committed and super().can_fall_back()
 
+    def _can_resume(self, prepared: PreparedRequest) -> bool:
+        is_chat = prepared.backend.kind == "chat"
+        return all(
+            choice.is_parsed == is_chat and can_resume(prepared, choice.partial())
+            for choice in self.choices
+        )
+
+    async def _continue_chat(self, prepared: PreparedRequest) -> None:
+        way = prepared.backend.capabilities.traits.continuation
+        self._owner.usage.take_back(self.choices[0].reopen(trim=bool(way and way.trims)))
+        job = self.job(prepared)
+        await confirm_prompt(self._attempt, prepared, job.fields)
+        try:
+            await self._exchange(prepared, job)
+        except InvalidRequest as error:
+            raise NotContinued("refused to continue", quoting=error.message) from None
+
+    def _needs_stream(self, prepared: PreparedRequest, job: BackendRequest) -> bool:
+        """Whether to stream an unstreamed answer, since only tokens show the replica at work."""
+        health, target = self._attempt.lease.replica.health, self.context.target
+        if health.has_counters or health.pool.is_quick:
+            return False
+        engine, fields = prepared.backend.capabilities.traits, job.fields
+        limit = fields.get("max_completion_tokens") or fields.get("max_tokens") or -1
+        return (
+            bool(target.fallbacks or len(target.model.pool.replicas) > 1)
+            and engine.protocol == "openai"
+            and (engine.streams_usage or health.streams_usage)
+            and len(self.choices) == 1
+            and not 0 < limit <= _SHORT_ANSWER
+            and all(n in _SAME_WHEN_STREAMED or is_neutral(n, value) for n, value in fields.items())
+        )
+
     def _start(self, prepared: PreparedRequest) -> None:
         """Begin the answers afresh."""
         self._held.clear()
         for choice in self.choices:
+            choice.is_parsed = prepared.backend.kind == "chat"
             if choice.steps:
                 self._owner.usage.take_back(choice.steps.tokens)
             if prepared.demands:
@@ -293,10 +386,10 @@ class ChoiceGroup(UpstreamTask):
         self._prepared, self._reported = self._for_step(prepared), None
         if prepared.dropped:
             self.stats.note_dropped(prepared.dropped)
-        if job.fields.get("max_tokens") == 0 and (self.committed or self.choices[0].steps):
+        if is_at_limit(job.fields) and (self.committed or self.choices[0].steps):
             # A failed replica or an earlier step had reached the limit.
             return await self._conclude(job)
-        decoder = self._send(prepared.backend, job)
+        decoder = self._send(prepared, job)
         try:
             await self._attempt.wait()
         except ReplicaError:
@@ -310,13 +403,16 @@ class ChoiceGroup(UpstreamTask):
             raise ReplicaError("The replica's stream ended before the answer did.")
         return await self._conclude(job)
 
-    def _send(self, backend: Backend, job: BackendRequest) -> Decoder:
+    def _send(self, prepared: PreparedRequest, job: BackendRequest) -> Decoder:
         """Apart from the wait, so that a long stream does not keep the request's bytes."""
-        model, encoded = self.translation.model, backend.encode(job)
+        model, backend = self.translation.model, prepared.backend
+        for_evidence = not job.stream and self._needs_stream(prepared, job)
+        encoded = backend.encode(replace(job, stream=True) if for_evidence else job)
         reader = AnswerReader(backend, encoded, model.limits.max_event, self._take)
         interval = model.stream_interval if job.stream else 0
+        owes_token = encoded.stream and not for_evidence
         self._attempt.send(
-            encoded.request, reader, stream=encoded.stream, interval=interval, cancel=encoded.cancel
+            encoded.request, reader, stream=owes_token, interval=interval, cancel=encoded.cancel
         )
         return encoded.decoder
 
@@ -361,7 +457,7 @@ class ChoiceGroup(UpstreamTask):
 
     def _is_alone(self) -> bool:
         request = self.translation.request
-        return len(self.choices) == request.n == 1 and not self.choices[0].text
+        return len(self.choices) == request.n == 1 and not self.choices[0].spent
 
     async def _conclude(self, job: BackendRequest) -> None:
         """Settle the counts, and the finish reason where the replica gives none."""
@@ -371,6 +467,7 @@ class ChoiceGroup(UpstreamTask):
         if reported:
             self._count_prompt(reported)
             self._owner.usage.add(reported)
+            self._attempt.lease.replica.health.streams_usage |= job.stream
         for choice in answered:
             if reported and choice.finished:
                 continue
@@ -385,7 +482,7 @@ class ChoiceGroup(UpstreamTask):
                 )
             if not choice.finished:
                 limit = job.fields.get("max_completion_tokens") or job.fields.get("max_tokens")
-                is_cut = limit is not None and tokens >= limit
+                is_cut = is_at_limit(job.fields) or (limit is not None and tokens >= limit)
                 events += choice.feed(Finish(choice.index, "length" if is_cut else "stop"))
         if events and (self.committed or not self.choices[0].has_next_step):
             self._held = []
@@ -402,19 +499,3 @@ def _is_preamble(event: Event) -> bool:
     if isinstance(event, Extra):
         return event.place != "message"
     return isinstance(event, Usage | Logprobs)
-
-
-def _engine(prepared: PreparedRequest) -> Engine:
-    return ENGINES.get(prepared.backend.capabilities.engine, ENGINES["generic"])
-
-
-def _can_resume(prepared: PreparedRequest) -> bool:
-    fields = prepared.job.fields
-    prompt = fields.get("prompt")
-    is_text = isinstance(prompt, str) or (isinstance(prompt, list) and isinstance(prompt[0], str))
-    return (
-        prepared.backend.kind == "completion"
-        and _engine(prepared).raw
-        and is_text
-        and all(is_neutral(name, fields.get(name)) for name in _UNSOUND_TO_RESUME)
-    )

@@ -285,7 +285,7 @@ def test_a_stream_that_cannot_move_waits_for_its_frozen_replica(fleet, victim, t
     first, second, story = victim(Vllm), teller(Vllm), Story(length=60, pause=100)
     model = fleet.serve(preferred(first), second, health={"interval": 0.1, "timeout": 0.5})
     model.until("state", "healthy", "healthy")
-    pending = model.send(True, story.prompt).read_until("\n\n")
+    pending = model.send(True, story.prompt, seed=1).read_until("\n\n")
     first.freeze()
     model.until("state", "frozen", "healthy")
     first.thaw()
@@ -293,7 +293,7 @@ def test_a_stream_that_cannot_move_waits_for_its_frozen_replica(fleet, victim, t
     assert not second.requests
 
 
-@pytest.mark.parametrize(("kind", "front"), [(Vllm, "chat"), (Ollama, "completions")])
+@pytest.mark.parametrize(("kind", "front"), [(Ollama, "chat"), (Ollama, "completions")])
 def test_a_prompt_that_the_replica_templates_gives_an_error(fleet, teller, kind, front):
     first, second = teller(kind), teller(kind)
     model = fleet.serve(preferred(first), second)
