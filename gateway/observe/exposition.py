@@ -95,7 +95,7 @@ def _models(models: dict[str, Json]) -> Iterator[Metric]:
         "gateway_queued_requests", "The same, by priority.", labels=["model", "priority"]
     )
     for name, model in models.items():
-        for priority, count in model.get("queued_by_priority", {}).items():
+        for priority, count in model["queued_by_priority"].items():
             queued.add_metric([name, priority], count)
         enabled.add_metric([name], not model["error"])
         depth.add_metric([name], model["queued"])

@@ -86,9 +86,7 @@ def _model(living: list[Json], dead: list[Json]) -> Json:
     return living[0] | {
         "error": _first(living, "error"),
         "queued": sum(_each(living, "queued")),
-        "queued_by_priority": {
-            priority: sum(_each(queues, priority)) for priority in (queues[0] if queues else ())
-        },
+        "queued_by_priority": {priority: sum(_each(queues, priority)) for priority in queues[0]},
         "replicas": [
             _replica(views, dead_replicas.get(name, [])) for name, views in living_replicas.items()
         ],

@@ -57,7 +57,14 @@ def status(model="smol", queued=0, config=None, redis=None, **replica):
         "redis": {"configured": False, "up": False, "errors": 0, "last_error": None}
         | (redis or {}),
         "cache": {"store": "memory", "entries": 2, "bytes": 100},
-        "models": {model: {"error": None, "queued": queued, "replicas": [replica]}},
+        "models": {
+            model: {
+                "error": None,
+                "queued": queued,
+                "queued_by_priority": {"normal": queued},
+                "replicas": [replica],
+            }
+        },
     }
 
 

@@ -60,7 +60,7 @@ function pool(name, model, replicas) {
     model.tool_format && `tools: ${model.tool_format}`,
     model.reasoning_format && `reasoning: ${model.reasoning_format}`,
   ];
-  const queues = Object.entries(model.queued_by_priority ?? {}).filter(([, count]) => count);
+  const queues = Object.entries(model.queued_by_priority).filter(([, count]) => count);
   return html("tbody", {},
     html("tr", {}, html("th", { colspan: COLUMNS.length, scope: "rowgroup" }, styled("span", isDead(model) ? "bad" : "", name), " ",
       tags.map((tag) => tag && [styled("span", "tag", tag), " "]).flat(),

@@ -35,7 +35,7 @@ def replicas(module_stage):
 def gateway(module_stage, replicas):
     flaky, sound = replicas
     models = {
-        "m": {"backends": [sound.url], "max_concurrency": 1},
+        "m": {"backends": [sound.url], "max_concurrency": 1, "balance": "adaptive"},
         "flaky": {"backends": [preferred(flaky), sound.url]},
         "gone": {"backends": [Vllm().url]},
     }
