@@ -4,9 +4,10 @@ import sys
 import time
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from benchmarks.overhead.load import Measure, Work, measure
-from benchmarks.overhead.servers import Server, Servers, gateway_config
+from benchmarks.overhead.servers import INTERVAL, PEERS, Server, Servers, gateway_config
 
 _REQUEST = Work()
 _TOKEN = Work(stream=True, connections=100)
@@ -19,36 +20,40 @@ class Row:
     server: str
     label: str
     work: Work
-    target: float | None = None  # As a multiple of smg's.
 
 
-def _gateway_rows() -> list[Row]:
-    def row(unit: str, label: str, target: float | None, server: str = "gateway", **work) -> Row:
-        base = {"request": _REQUEST, "token": _TOKEN, "latency": _LATENCY}[unit]
-        return Row(unit, server, f"gateway, {label}", replace(base, **work), target)
-
-    return [
-        row("request", "relayed and stored", 1.0),
-        row("request", "relayed, not cacheable", 1.0, temperature=0.7),
-        row("request", "to completions, and stored", 1.5, model="completions"),
-        row("request", "cache hit in the process", 0.7, repeats=True),
-        row("request", "cache hit in Redis", 1.5, "with redis", repeats=True),
-        row("request", "relayed and stored in Redis", None, "with redis"),
-        row("request", "relayed and stored, on stock uvicorn", None, "stock uvicorn"),
-        row("request", "relayed and stored, with httpx", None, "httpx"),
-        row("token", "relayed", 1.0),
-        row(
+def _gateway_rows(server: str) -> list[Row]:
+    """The rows that need nothing but the default settings, and so suit any commit."""
+    tools = replace(_TOKEN, tools=True)
+    works = (
+        ("request", "relayed and stored", _REQUEST),
+        ("request", "relayed, not cacheable", replace(_REQUEST, temperature=0.7)),
+        ("request", "to completions, and stored", replace(_REQUEST, model="completions")),
+        ("request", "cache hit in the process", replace(_REQUEST, repeats=True)),
+        ("token", "relayed", _TOKEN),
+        (
             "token",
             "from completions, with stops and tools",
-            1.3,
-            model="completions-tools",
-            tools=True,
+            replace(tools, model="completions-tools"),
         ),
-        row("token", "from Triton, with stops and tools", 1.3, model="triton-tools", tools=True),
-        row("token", "relayed, on stock uvicorn", None, "stock uvicorn"),
-        row("token", "relayed, with httpx", None, "httpx"),
-        row("latency", "relayed and stored", 1.5),
-    ]
+        ("token", "from Triton, with stops and tools", replace(tools, model="triton-tools")),
+        ("latency", "relayed and stored", _LATENCY),
+    )
+    return [Row(unit, server, f"{server}, {label}", work) for unit, label, work in works]
+
+
+def _rows_of_other_settings() -> list[Row]:
+    triton = replace(_TOKEN, tools=True, model="triton-tools")
+    works = (
+        ("request", "with redis", "cache hit in Redis", replace(_REQUEST, repeats=True)),
+        ("request", "with redis", "relayed and stored in Redis", _REQUEST),
+        ("request", "stock uvicorn", "relayed and stored, on stock uvicorn", _REQUEST),
+        ("request", "httpx", "relayed and stored, with httpx", _REQUEST),
+        ("token", "paced", f"from Triton, with `stream_interval: {INTERVAL}`", triton),
+        ("token", "stock uvicorn", "relayed, on stock uvicorn", _TOKEN),
+        ("token", "httpx", "relayed, with httpx", _TOKEN),
+    )
+    return [Row(unit, server, f"gateway, {label}", work) for unit, server, label, work in works]
 
 
 def _peer_rows(name: str) -> list[Row]:
@@ -59,9 +64,16 @@ def _peer_rows(name: str) -> list[Row]:
     return [Row(unit, name, name, work) for unit, work in works.items()]
 
 
-def compare(peers: list[str], rounds: int, seconds: int, only: str) -> dict[Row, list[Measure]]:
-    rows = [row for name in peers for row in _peer_rows(name)] + _gateway_rows()
-    rows = [row for row in rows if only in f"{row.unit} {row.label}" or row.server == "smg"]
+def compare(
+    peers: list[str], rounds: int, seconds: int, only: str, against: str | None
+) -> dict[Row, list[Measure]]:
+    """With `against`, a commit, each of the gateway's rows is followed by that commit's."""
+    rows = [row for name in peers for row in _peer_rows(name)]
+    if against:
+        rows += chain(*zip(_gateway_rows("gateway"), _gateway_rows(against), strict=True))
+    else:
+        rows += _gateway_rows("gateway") + _rows_of_other_settings()
+    rows = [row for row in rows if only in f"{row.unit} {row.label}" or row.server in peers]
     rows.append(Row("latency", "backend", "no proxy", _LATENCY))
     results: dict[Row, list[Measure]] = defaultdict(list)
     with Servers() as servers:
@@ -86,11 +98,15 @@ def _start(servers: Servers, name: str, backend: Server) -> Server:
         case "with redis":
             redis = {"url": f"redis://127.0.0.1:{servers.redis().port}"}
             return servers.gateway(gateway_config(backend, redis=redis))
+        case "paced":
+            return servers.gateway(gateway_config(backend, server={"stream_interval": INTERVAL}))
         case "httpx":
             return servers.gateway(gateway_config(backend, transport="httpx"))
         case "stock uvicorn":
             return servers.gateway_on_stock_uvicorn(gateway_config(backend))
-    return servers.peer(name, backend)
+    if name in PEERS:
+        return servers.peer(name, backend)
+    return servers.gateway(gateway_config(backend), source=servers.checkout(name))
 
 
 def _take_turn(proxy: Server, backend: Server, work: Work, seconds: int) -> Measure:

@@ -1,16 +1,17 @@
-"""The tables and the plot of `docs/performance.md`."""
+"""The tables and the plot of the README beside this."""
 
 import platform
 import re
 import statistics
 import subprocess
 import sysconfig
+from operator import truediv
 from pathlib import Path
 
 from benchmarks.overhead import scaling
 from benchmarks.overhead.comparing import Row
 from benchmarks.overhead.load import Measure
-from benchmarks.overhead.servers import ALL_CORES, ROOT
+from benchmarks.overhead.servers import ALL_CORES, INTERVAL, PEERS, ROOT
 
 Results = dict[Row, list[Measure]]
 
@@ -37,33 +38,41 @@ def _table(*rows: tuple[str, ...]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def comparison(results: Results) -> str:
+def comparison(results: Results, against: str | None) -> str:
+    """A table for each unit, with ratios to the Rust routers and to the commit `against`."""
     tables = []
+    bases = [
+        name for name in ("smg", "vllm-router", against) if any(r.server == name for r in results)
+    ]
     for unit, title in _TITLES.items():
         figures = _figures(results, unit)
-        smg = next((runs for row, runs in figures.items() if row.server == "smg"), None)
-        rows = [(title, "µs", "Range", "× smg", "Target")]
+        rows = [(title, "µs", "Range", *(f"× {name}" for name in bases))]
         for row, runs in figures.items():
-            ratio = smg and statistics.median(a / b for a, b in zip(runs, smg, strict=True))
-            verdict = ""
-            if ratio and row.target:
-                verdict = f"{row.target}: {'met' if ratio <= row.target else '**missed**'}"
             median, spread = statistics.median(runs), f"{min(runs):,.0f}–{max(runs):,.0f}"
-            rows.append(
-                (row.label, f"{median:,.0f}", spread, f"{ratio:.2f}" if ratio else "", verdict)
-            )
-        tables.append(_table(*rows))
+            ratios = (_ratio(row, name, figures) for name in bases)
+            rows.append((row.label, f"{median:,.0f}", spread, *ratios))
+        tables += [table(*rows)] if figures else []
     return "\n\n".join(tables)
+
+
+def _ratio(row: Row, server: str, figures: dict[Row, list[float]]) -> str:
+    for base, runs in figures.items():
+        if base.server == server and (server in PEERS or base.work == row.work):
+            return f"{statistics.median(map(truediv, figures[row], runs)):.2f}"
+    return ""
 
 
 def scale(rounds: int, seconds: int) -> str:
     ready, resident = scaling.start_up()
-    memory = [("Start and memory", "")]
+    memory = [("Start, memory and delay", "")]
     memory.append(("From the command to `/ready`, on one core", f"{ready:.2f} s"))
     memory.append(("Resident then, with no tokenizer", f"{resident / 1e6:.0f} MB"))
     for model, label in (("m", "relayed"), ("triton-tools", "from Triton with stops and tools")):
         each = f"{scaling.open_streams(model) / 1000:.1f} kB each"
         memory.append((f"{scaling.STREAMS:,} open streams, {label}, all correct", each))
+    mean, longest = scaling.interval_delay()
+    delay = f"{mean * 1e3:.0f} ms on average, at most {longest * 1e3:.0f} ms"
+    memory.append((f"Added to a token by `stream_interval: {INTERVAL}`", delay))
     large = [
         ("Large work", "CPU for a tenth", "For all", "Ratio", "Longest wait of another stream")
     ]
@@ -104,7 +113,7 @@ def plot(results: Results, path: Path) -> None:
         unit: {
             row: statistics.median(runs)
             for row, runs in _figures(results, unit).items()
-            if row.target or not row.label.startswith("gateway")
+            if row.server in ("gateway", "paced", *PEERS)
         }
         for unit in ("request", "token")
     }
@@ -113,9 +122,9 @@ def plot(results: Results, path: Path) -> None:
     for axes, (unit, bars) in zip(all_axes, panels.items(), strict=True):
         rows = sorted(bars, key=bars.get, reverse=True)
         edge = 1.15 * max(value for row, value in bars.items() if row.server != "litellm")
-        colours = ["#2563eb" if row.target else "#9ca3af" for row in rows]
+        colours = ["#9ca3af" if row.server in PEERS else "#2563eb" for row in rows]
         lengths = [min(bars[row], edge) for row in rows]
-        drawn = axes.barh([row.label for row in rows], lengths, color=colours)
+        drawn = axes.barh([row.label.replace("`", "") for row in rows], lengths, color=colours)
         labels = [f"{bars[row]:,.0f}" + " (cut off)" * (bars[row] > edge) for row in rows]
         axes.bar_label(drawn, labels, padding=3)
         axes.set(xlim=(0, edge * 1.35), xticks=[])

@@ -14,7 +14,7 @@ import httpx
 
 from benchmarks.overhead.backend import PACE, TOKENS, WORD
 from benchmarks.overhead.load import PATH, TOOLS, Work, measure
-from benchmarks.overhead.servers import ALL_CORES, Server, Servers, gateway_config
+from benchmarks.overhead.servers import ALL_CORES, INTERVAL, Server, Servers, gateway_config
 
 STREAMS = 5000
 _REPEATS = 5
@@ -28,6 +28,29 @@ def start_up() -> tuple[float, int]:
         began = time.monotonic()
         gateway = servers.gateway(config)
         return time.monotonic() - began, gateway.resident_bytes()
+
+
+def interval_delay() -> tuple[float, float]:
+    """The mean and the longest delay, in seconds, that `stream_interval` adds to a token."""
+    with Servers() as servers:
+        backend = servers.backend()
+
+        def arrivals(**settings: object) -> list[float]:
+            gateway = servers.gateway(gateway_config(backend, server=settings))
+            runs = [_token_arrivals(gateway) for _ in range(_REPEATS)]
+            return [statistics.median(times) for times in zip(*runs, strict=True)]
+
+        both = zip(arrivals(stream_interval=INTERVAL), arrivals(), strict=True)
+        delays = [paced - plain for paced, plain in both]
+        return statistics.mean(delays), max(delays)
+
+
+def _token_arrivals(gateway: Server) -> list[float]:
+    """When each token of a stream comes, counted from the first."""
+    body = Work(stream=True, temperature=1).body("")
+    with httpx.stream("POST", gateway.url + PATH, json=body, trust_env=False) as response:
+        times = [time.monotonic() for line in response.iter_lines() if WORD in line]
+    return [moment - times[0] for moment in times]
 
 
 def open_streams(model: str) -> float:

@@ -23,6 +23,7 @@ PROXY_CORE, LOAD_CORE = ALL_CORES[-1], ALL_CORES[0]
 KEY = "sk-benchmark-only-0123456789abcdef"
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PEERS = ("nginx", "vllm-router", "smg", "litellm")
+INTERVAL = "50ms"  # For the row with `server.stream_interval`.
 
 _NO_FETCHING = {
     "HF_HUB_OFFLINE": "1",
@@ -90,11 +91,20 @@ class Servers(contextlib.ExitStack):
         command = ["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", ""]
         return self._start(command, port, [LOAD_CORE])
 
-    def gateway(self, config: dict[str, object], cores: list[int] | None = None) -> Server:
+    def gateway(
+        self, config: dict[str, object], cores: list[int] | None = None, source: Path = ROOT
+    ) -> Server:
         port = free_port()
         command = [sys.executable, "-m", "gateway", "serve", "--port", port]
         files = {"config.yaml": json.dumps(config)}
-        return self._start(command, port, cores or [PROXY_CORE], "/ready", files)
+        return self._start(command, port, cores or [PROXY_CORE], "/ready", files, source)
+
+    def checkout(self, commit: str) -> Path:
+        """A folder with the package as it was at that commit."""
+        folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
+        archive = subprocess.check_output(["git", "archive", commit, "gateway"], cwd=ROOT)
+        subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
+        return folder
 
     def gateway_on_stock_uvicorn(self, config: dict[str, object]) -> Server:
         port = free_port()
@@ -130,6 +140,7 @@ class Servers(contextlib.ExitStack):
         cores: list[int],
         ready_path: str | None = None,
         files: dict[str, str] | None = None,
+        source: Path = ROOT,
     ) -> Server:
         folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
         for name, text in (files or {}).items():
@@ -138,7 +149,7 @@ class Servers(contextlib.ExitStack):
             process = subprocess.Popen(
                 ["taskset", "-c", ",".join(map(str, cores)), *map(str, command)],
                 cwd=folder,
-                env=os.environ | _NO_FETCHING | {"PYTHONPATH": str(ROOT)},
+                env=os.environ | _NO_FETCHING | {"PYTHONPATH": str(source)},
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
