@@ -33,7 +33,7 @@ def _figures(results: Results, unit: str) -> dict[Row, list[float]]:
     }
 
 
-def _table(*rows: tuple[str, ...]) -> str:
+def table(*rows: tuple[str, ...]) -> str:
     lines = [rows[0], ("---",) * len(rows[0]), *rows[1:]]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
@@ -82,7 +82,7 @@ def scale(rounds: int, seconds: int) -> str:
     workers = [("Workers", "Requests a second", "CPU for a request")]
     for count, (rate, cpu) in scaling.workers(rounds, seconds).items():
         workers.append((str(count), f"{rate:,.0f}", f"{cpu:.0f} µs"))
-    return "\n\n".join(_table(*rows) for rows in (memory, large, workers))
+    return "\n\n".join(table(*rows) for rows in (memory, large, workers))
 
 
 def setting(peers: list[str], rounds: int, seconds: int) -> str:
