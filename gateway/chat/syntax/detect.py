@@ -99,6 +99,7 @@ def detect_syntax(
         turn_ends=[*probe.turn_ends, *TAG.findall(called.partition(VALUE)[2])[-1:]],
         reasoning=reasoning,
         unreadable=_unreadable(probe, reasoning),
+        example=called,
     )
 
 

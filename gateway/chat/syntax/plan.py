@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from gateway.chat.syntax.grammar import Grammar
 from gateway.chat.syntax.output import Tools
 from gateway.chat.syntax.parser import Parser
-from gateway.chat.syntax.prompting import History, describe_tools
+from gateway.chat.syntax.prompting import History, describe_tools, spelled_as_in
 from gateway.chat.syntax.reasoning import REASONING_FORMATS, ReasoningFormat
 from gateway.chat.syntax.turn import Turn
 from gateway.config.tool_format import ToolFormatConfig
@@ -66,17 +66,19 @@ class Syntax:
         turn_ends: Sequence[str] = (),
         reasoning: ReasoningFormat | None = None,
         unreadable: str | None = None,
+        example: str = "",
     ) -> None:
         """`prints_tools` and `needs_tools` are said of the template, `describes_tools` of us.
 
         `reasoning` describes a `reasoning_format` that is not in the table. `unreadable` says why
-        no answer of this model can be read, if so.
+        no answer of this model can be read, if so. `example` is a call as the template writes it.
         """
         self.unreadable = unreadable
         # Calls that we cannot read are no obstacle to those that guided decoding forces.
         name, self._config = call_format or (None, ToolFormatConfig())
         self._offers_tools = prints_tools or describes_tools
         self.tool_format = name if self._offers_tools else None
+        self._call_format = spelled_as_in(example, self._config) if self.tool_format else None
         self.reasoning_format = reasoning_format
         self._describes_tools = describes_tools
         self._needs_tools = needs_tools
@@ -118,8 +120,7 @@ class Syntax:
         if self._describes_tools:
             messages = describe_tools(rendered["messages"], fields["tools"], self._config)
             rendered = self._hiding_tools({**rendered, "messages": messages})
-        call_format = self._config if self.tool_format else None
-        return Plan(rendered, self._with_tools, tools, call_format)
+        return Plan(rendered, self._with_tools, tools, self._call_format)
 
     def _tools(self, fields: Json) -> Tools:
         if not self._offers_tools:

@@ -5,6 +5,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from gateway.chat.syntax.grammar import words
 from gateway.config.tool_format import PLACEHOLDER, ToolFormatConfig
 from gateway.core.parameters import Json
 
@@ -27,6 +28,18 @@ def write_calls(config: ToolFormatConfig, calls: Sequence[tuple[str, Json]]) -> 
     return _fill(config.around_all[0], calls=_join_calls(config, calls))
 
 
+def spelled_as_in(example: str, config: ToolFormatConfig) -> ToolFormatConfig:
+    """`config` for writing: of each part's spellings, the one that `example` shows comes first."""
+
+    def shown(pattern: str) -> int:
+        fixed = words(pattern)
+        return sum(map(len, fixed)) if all(word in example for word in fixed) else -1
+
+    parts = ("around_all", "around_each", "call", "argument")
+    ordered = {part: sorted(getattr(config, part), key=shown, reverse=True) for part in parts}
+    return config.model_copy(update=ordered) if example else config
+
+
 def write_calls_so_far(config: ToolFormatConfig, calls: Sequence[tuple[str, Json]]) -> str:
     """The same without what closes them all, so that the model can add more."""
     return config.around_all[0].partition("{calls}")[0] + _join_calls(config, calls)
@@ -43,7 +56,8 @@ def begin_call(
     if config.call == ["{object}"]:
         return text + _write_call(config, name, {}, 0).removesuffix(" {}}")
     head = config.call[0].partition("{arguments}")[0]
-    return text + _fill(head, name=name, id=str(len(earlier)))
+    digits = 9 if config.call_id == "nine_characters" else 1
+    return text + _fill(head, name=name, id=str(len(earlier)).zfill(digits))
 
 
 def _join_calls(config: ToolFormatConfig, calls: Sequence[tuple[str, Json]]) -> str:

@@ -9,7 +9,7 @@ from gateway.chat.syntax.prompting import write_calls
 from gateway.config.known_formats import FORMATS
 from gateway.core.events import Arguments, CallStart, Extra, Finish, Logprobs, Text
 from tests.chat.guiding.steered import Steered, guide_of, steer
-from tests.chat.syntax.answers import Answer, syntax_of, tool
+from tests.chat.syntax.answers import Answer, plan_for, syntax_of, tool
 from tests.chat.syntax.invariants import reasoning_of
 
 HERMES, THINKING = syntax_of("hermes"), syntax_of("hermes", "think")
@@ -98,6 +98,19 @@ def test_required_guides_one_call_and_then_asks_for_more():
 def test_what_follows_a_required_call_is_left_out_unless_it_is_one(after):
     answer = steer(HERMES, [as_object(WAIT), after], **REQUIRED).answer
     assert (answer.values, answer.content, answer.finish) == ([WAIT], "", "tool_calls")
+
+
+@pytest.mark.parametrize(
+    ("name", "example", "start"),
+    [
+        ("deepseek_dsml", "<｜DSML｜tool_calls></｜DSML｜tool_calls>", "<｜DSML｜tool_calls>\n"),
+        ("mistral_args", "f[CALL_ID]1[ARGS]", "[TOOL_CALLS]wait[CALL_ID]000000000[ARGS]"),
+        ("mistral_args", "f[ARGS]", "[TOOL_CALLS]wait[ARGS]"),
+    ],
+)
+def test_a_call_begins_in_the_spelling_that_the_template_uses(name, example, start):
+    turn = plan_for(syntax_of(name, example=example), TOOLS).turn("A:")
+    assert turn.begin_call("wait").startswith(start)
 
 
 def test_one_call_takes_one_step():
