@@ -35,8 +35,8 @@ class ChatBackend(OpenAIBackend):
         body, engine, decoder = self.body(job), self.engine, _Decoder(job, self)
         if self.capabilities.thinks and _thinking_is_off(job.fields):
             body["reasoning_effort"] = "none"
-        if engine.ignores_choice_none and body.get("tool_choice") == "none":
-            body.pop("tools", None)
+        if engine.ignores_choice_none and body.get("tool_choice") == "none" and not is_guided(body):
+            body.pop("tools", None)  # Under a guide it writes no call, and may need to see them.
         if engine.needs_tool_type and any("type" not in tool for tool in body.get("tools") or ()):
             body["tools"] = [{"type": "function", **tool} for tool in body["tools"]]
         if engine.ignores_named_choice and isinstance(body.get("tool_choice"), dict):

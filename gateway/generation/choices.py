@@ -367,7 +367,8 @@ class ChoiceGroup(UpstreamTask):
         else:
             tokens = await count_generated(self.translation, choice.pieces)
         await choice.steps.advance(choice.spent + tokens)
-        choice.text, choice.spent = "", 0
+        choice.text = choice.reasoning = ""
+        choice.spent = choice.blanks = 0
         choice.start(choice.steps.stages(prepared))
 
     async def _run_step(self, prepared: PreparedRequest) -> None:

@@ -54,6 +54,8 @@ class Partial:
 def can_resume(prepared: PreparedRequest, partial: Partial) -> bool:
     """Whether a replica that takes the request in this form could continue the answer."""
     fields, engine = prepared.job.fields, prepared.backend.capabilities.traits
+    if prepared.demands and partial == Partial():
+        return True  # A later step of the answer has not begun, so it starts afresh.
     if not all(is_neutral(name, fields.get(name)) for name in _UNSOUND):
         return False
     if prepared.backend.kind == "chat":
