@@ -6,7 +6,7 @@
 server:
   host: 127.0.0.1              # Set keys before you listen on any other address.
   port: 4000
-  # workers: 1                 # Processes. Each keeps its own count of a replica's load.
+  # workers: 1                 # Processes. They share replicas' load through Redis.
   # shutdown_grace: 120s       # How long answers under way may take after SIGTERM.
 
 redis:
@@ -20,6 +20,7 @@ cache:
 # keys:
 #   - {name: admin, key: "${GATEWAY_ADMIN_KEY}", admin: true}
 #   - {name: team-a, key: "${TEAM_A_KEY}", models: [smol], requests_per_minute: 600}
+#   - {name: batch, key: "${BATCH_KEY}", priority: low, max_concurrency: 200}
 
 models:
   smol:                        # The name that clients use. All but `backends` is optional.
@@ -27,7 +28,7 @@ models:
       - http://127.0.0.1:8000  # vLLM's usual port
       - http://127.0.0.1:8080  # llama.cpp's
     api: auto                  # Or: openai, chat, completions, triton, kserve.
-    balance: round_robin       # Or: least_busy, prefix.
+    balance: adaptive          # Recommended. Or: round_robin (the default), least_busy, prefix.
 
     # The chat template and token counts, for replicas that take only raw prompts. A hub id or a
     # folder; it must belong to the model that the replicas run.

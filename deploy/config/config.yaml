@@ -17,6 +17,7 @@ models:
     backends:
       - http://vllm-1:8000
       - http://vllm-2:8000
+    balance: adaptive
     tokenizer: HuggingFaceTB/SmolLM2-135M-Instruct
 
   smol-triton:           # --profile triton

@@ -20,6 +20,7 @@ data:
     models:
       smol:
         backends: [http://vllm-smol:8000]
+        balance: adaptive
 ---
 apiVersion: apps/v1
 kind: Deployment

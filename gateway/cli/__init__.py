@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import IO
+from typing import IO, get_args
 
 import click
 
@@ -10,6 +10,7 @@ from gateway.access.keys import revocations, secrets_of
 from gateway.cli import checking, explaining, serving
 from gateway.cli.discovery import config_for_backends
 from gateway.config.loading import ConfigError
+from gateway.config.models import Balance
 from gateway.config.schema import Config
 from gateway.loader import Loader
 from gateway.pipeline.explaining import APIS
@@ -41,6 +42,11 @@ def main() -> None:
     help="Serve what this server holds, without a config file. May be repeated.",
 )
 @click.option("--tokenizer", metavar="ID", help="With --backend: a Hugging Face id or a folder.")
+@click.option(
+    "--balance",
+    type=click.Choice(get_args(Balance)),
+    help="With --backend: how a replica is chosen.  [default: round_robin]",
+)
 @click.option("--host", metavar="H", help="Overrides server.host.")
 @click.option("--port", type=click.IntRange(0, 65535), metavar="N", help="Overrides server.port.")
 @click.option("--workers", type=click.IntRange(1), metavar="N", help="Overrides server.workers.")
@@ -48,6 +54,7 @@ def serve(
     path: Path | None,
     backends: tuple[str, ...],
     tokenizer: str | None,
+    balance: str | None,
     host: str | None,
     port: int | None,
     workers: int | None,
@@ -55,11 +62,12 @@ def serve(
     """Run the gateway."""
     if backends and path:
         raise click.UsageError("Give --config or --backend, not both.")
-    if tokenizer and not backends:
-        raise click.UsageError("--tokenizer goes with --backend. In a file, set `tokenizer`.")
+    for setting, value in (("tokenizer", tokenizer), ("balance", balance)):
+        if value and not backends:
+            raise click.UsageError(f"--{setting} goes with --backend. In a file, set `{setting}`.")
     loader = Loader()
     if backends:
-        config = config_for_backends(backends, tokenizer, loader)
+        config = config_for_backends(backends, tokenizer, balance, loader)
     else:
         path = path or _DEFAULT_FILE
         config = _load(path, loader)

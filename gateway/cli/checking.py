@@ -104,7 +104,7 @@ def _replicas(model: Model) -> Iterator[Finding]:
             facts.append(f"adapters {', '.join(sorted(known.adapters))}")
         yield "ok", f"{replica.name}: {'; '.join(facts)}."
     if not any(replica.weight for replica in model.config.backends):
-        yield "warning", "Every replica has weight 0, so requests get 503."
+        yield "warning", "It has no replica with a weight, so requests wait and then get 503."
 
 
 def _files(model: Model) -> Iterator[Finding]:

@@ -27,10 +27,13 @@ class _BackendsConfig(Config):
         return self.model_settings
 
 
-def config_for_backends(urls: tuple[str, ...], tokenizer: str | None, loader: Loader) -> Config:
+def config_for_backends(
+    urls: tuple[str, ...], tokenizer: str | None, balance: str | None, loader: Loader
+) -> Config:
     """Returns once every server has answered."""
     bases = list(dict.fromkeys(_base_url(url) for url in urls))
     settings = {"tokenizer": _literal(tokenizer)} if tokenizer else {}
+    settings |= {"balance": balance} if balance else {}
     try:
         sample = parse_config(
             {"models": {"any": {"backends": list(map(_literal, bases)), **settings}}}

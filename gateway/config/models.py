@@ -27,6 +27,7 @@ from gateway.config.values import (
 from gateway.core.engines import ENGINES
 
 Api = Literal["auto", "openai", "chat", "completions", "triton", "kserve"]
+Balance = Literal["round_robin", "least_busy", "prefix", "adaptive"]
 if TYPE_CHECKING:
     Engine = str
 else:
@@ -58,6 +59,8 @@ class ReplicaConfig(Section):
     """Sent to the replica with every request."""
     resolve: bool | None = None
     """Treat each address of the host name as a replica. Default: for plain HTTP, off loopback."""
+    metrics_port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    """The port of its `/metrics`, if that is not the URL's. Triton's is 8002."""
 
     @model_validator(mode="before")
     @classmethod
@@ -127,7 +130,7 @@ class ModelConfig(Section):
     """Added to conversations that have no system message."""
     control_tokens: Literal["escape", "allow", "reject"] = "escape"
     """What to do with turn markers typed in user and tool messages."""
-    balance: Literal["round_robin", "least_busy", "prefix", "adaptive"] = "round_robin"
+    balance: Balance = "round_robin"
     """How a replica is chosen. `adaptive` is the best for most pools."""
     max_concurrency: Count | None = None
     """Requests that each worker sends to one replica at a time. Default: unlimited."""

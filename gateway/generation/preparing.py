@@ -59,7 +59,7 @@ class Translation:
         return await self.model.render_in_thread(lambda: self._prepare(backends))
 
     def backends(self) -> set[Backend]:
-        return {b for replica in self.model.pool.replicas if (b := self._backend_of(replica))}
+        return {b for replica in self.model.pool.kinds if (b := self._backend_of(replica))}
 
     def prepared_for(self, replica: Replica) -> PreparedRequest | None:
         backend = self._backend_of(replica)

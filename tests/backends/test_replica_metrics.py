@@ -10,7 +10,7 @@ from gateway.core.engines import ENGINES, EngineMetrics
 from gateway.core.errors import ReplicaError
 from gateway.core.http import Endpoint
 from gateway.transport import create_transport
-from tests.support.replicas import Response, Vllm
+from tests.support.replicas import Response, Server, TritonEnsemble, Vllm
 
 VLLM = b"""vllm:num_requests_running{engine="0",model_name="m"} 3.0
 # HELP vllm:num_requests_waiting Number of requests waiting.
@@ -59,4 +59,14 @@ async def test_a_missing_page_is_not_asked_for_again_until_the_replica_restarts(
     with pytest.raises(ReplicaError, match="500"):
         await prober.read_metrics(known)
     assert (await prober.read_metrics(known)).waiting == 2
+    await transport.close()
+
+
+async def test_tritons_metrics_are_read_from_their_own_port(stage):
+    triton, exporter = stage.start(TritonEnsemble()), Server()
+    exporter.route("GET", "/metrics", lambda request: Response(200, TRTLLM))
+    model = ModelConfig(backends=[{"url": triton.url, "metrics_port": stage.start(exporter).port}])
+    transport = create_transport(Config())
+    prober = ReplicaProber(transport, triton.model, model, Endpoint(triton.url), model.backends[0])
+    assert (await prober.read_metrics(await prober.identify())).running == 5
     await transport.close()

@@ -15,6 +15,8 @@ from tests.support.replicas import (
     Vllm,
 )
 
+NO_WAIT = {"queue": {"wait_for_replica": 0}}
+
 
 def holding(kind, name):
     """A replica that answers with the name of the model that it holds at the time."""
@@ -26,7 +28,7 @@ def holding(kind, name):
 def serve(stage, *replicas, **settings):
     urls = [stage.start(replica).url for replica in replicas]
     model = {"backends": urls, "health": {"interval": "100ms", "timeout": "30s"}, **settings}
-    return stage.gateway({"models": {"m": model}})
+    return stage.gateway({"models": {"m": model | NO_WAIT}})
 
 
 def states(gateway):
@@ -59,7 +61,9 @@ def test_a_reload_does_not_forget_that_the_name_matched(stage):
     gateway = serve(stage, replica)
     replica.model = "other"
     wait_for(lambda: states(gateway) == ["down"])
-    gateway.write_config({"models": {name: {"backends": [replica.url]} for name in "mn"}})
+    gateway.write_config(
+        {"models": {name: {"backends": [replica.url], **NO_WAIT} for name in "mn"}}
+    )
     wait_for(lambda: ask(gateway, "completions", "n").status == 200)
     assert ask(gateway, "completions", "m").status == 503
 

@@ -91,7 +91,6 @@ def test_both_accept(load, setting):
         "keys: [{key: a}]",
         "keys: [{name: a, key: b, models: }]",
         "    tool_format: hermez",
-        "  n: {backends: []}",
         "  n: {backends: [{url: gpu, wieght: 2}]}",
         "  n: {}",
     ],

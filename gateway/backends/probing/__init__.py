@@ -7,7 +7,7 @@ from dataclasses import replace
 from gateway.backends.documents import WRONG_SHAPE
 from gateway.backends.probing import openai, triton
 from gateway.backends.probing.asking import Asker, Wanted
-from gateway.backends.probing.metrics import MetricsReader
+from gateway.backends.probing.metrics import MetricsReader, metrics_endpoint
 from gateway.config.models import ModelConfig, ReplicaConfig
 from gateway.core.capabilities import Capabilities
 from gateway.core.engines import ENGINES, EngineMetrics
@@ -27,7 +27,8 @@ class ReplicaProber:
         replica: ReplicaConfig,
     ) -> None:
         self._asker = Asker(transport, endpoint, model.health.timeout)
-        self._metrics = MetricsReader(Asker(transport, endpoint, model.health.timeout))
+        metrics_at = metrics_endpoint(endpoint, replica.metrics_port)
+        self._metrics = MetricsReader(Asker(transport, metrics_at, model.health.timeout))
         given_name = replica.model or model.model
         api, engine = replica.api or model.api, replica.engine or model.engine
         self._wanted = Wanted(api, engine, given_name or name, name_is_set=bool(given_name))

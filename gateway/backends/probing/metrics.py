@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 from gateway.backends.failures import ABSENT
 from gateway.backends.probing.asking import Asker
 from gateway.core.capabilities import Capabilities
 from gateway.core.engines import EngineMetrics, MetricNames
 from gateway.core.errors import ReplicaError
+from gateway.core.http import Endpoint
 
 # After these statuses it is no use to ask again.
 _NOT_SERVED = (*ABSENT, 400, 401, 403)
@@ -40,6 +41,15 @@ class MetricsReader:
                 raise ReplicaError(f"The replica's metrics page has the status {response.status}.")
             self._useless.add(page)
         return None
+
+
+def metrics_endpoint(endpoint: Endpoint, port: int | None) -> Endpoint:
+    """Where a replica serves its metrics. A port of their own is not sent the replica's secrets."""
+    if port is None:
+        return endpoint
+    url = urlsplit(endpoint.url)
+    host = url.netloc.rpartition(":")[0] if url.port else url.netloc
+    return Endpoint(f"{url.scheme}://{host}:{port}", endpoint.address, (), endpoint.connect_timeout)
 
 
 def parse_metrics(page: bytes, names: MetricNames, model: str) -> EngineMetrics | None:

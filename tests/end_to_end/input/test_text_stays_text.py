@@ -146,7 +146,8 @@ def test_an_echo_in_mid_stream_and_the_ejection_that_follows(gateway, replicas, 
 def test_a_replica_that_echoes_its_probes(stage):
     replica = Omnivore()
     replica.route("GET", "/.*", lambda request: Response(500, {"error": echo(request)}))
-    gateway = stage.gateway({"models": {"m": {"backends": [with_secrets(stage.start(replica))]}}})
+    model = {"backends": [with_secrets(stage.start(replica))], "queue": {"wait_for_replica": 0}}
+    gateway = stage.gateway({"models": {"m": model}})
     answer = chat(gateway)
     assert (answer.status_code, "Saw ***" in answer.text) == (503, True)
     shown = answer.text + gateway.output + gateway.http.get("/admin/status").text

@@ -59,8 +59,16 @@ def test_a_backend_that_is_not_up_yet_is_waited_for(stage, tmp_path):
     assert content(chat(gateway, "late")) == "Hello world"
 
 
+def test_balance_goes_with_backend(stage, tmp_path):
+    gateway = stage.gateway(None, "--backend", stage.start(Vllm()).url, "--balance", "adaptive")
+    assert content(chat(gateway, "smol")) == "Hello world"
+    assert gateway.http.get("/admin/status").json()["models"]["smol"]["balance"] == "adaptive"
+    assert "goes with --backend" in run_command(tmp_path, "serve", "--balance", "prefix").stderr
+
+
 def test_the_gateway_starts_while_its_replicas_and_redis_are_down(stage):
     config = one_model(Vllm().url) | {"redis": {"url": f"redis://127.0.0.1:{free_port()}"}}
+    config["models"]["m"]["queue"] = {"wait_for_replica": "100ms"}
     answer = chat(stage.gateway(config))
     assert (answer.status_code, answer.json()["error"]["code"]) == (503, "no_replica_available")
 
