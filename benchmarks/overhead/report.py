@@ -85,19 +85,25 @@ def scale(rounds: int, seconds: int) -> str:
     return "\n\n".join(table(*rows) for rows in (memory, large, workers))
 
 
-def setting(peers: list[str], rounds: int, seconds: int) -> str:
+def machine() -> str:
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    versions = ", ".join(f"{name} {_version(name)}" for name in peers)
     flags = sysconfig.get_config_var("CONFIG_ARGS") or ""
     build = "with" if "--enable-optimizations" in flags else "without"
     return (
         f"{cpu[1] if cpu else platform.machine()}, {len(ALL_CORES)} cores; "
-        f"Python {platform.python_version()}, built {build} PGO; {versions}.\n"
+        f"Python {platform.python_version()}, built {build} PGO"
+    )
+
+
+def setting(peers: list[str], rounds: int, seconds: int) -> str:
+    versions = ", ".join(f"{name} {version(name)}" for name in peers)
+    return (
+        f"{machine()}; {versions}.\n"
         f"Medians of {rounds} rounds of {seconds} s. Ratios are taken within a round."
     )
 
 
-def _version(name: str) -> str:
+def version(name: str) -> str:
     if name == "nginx":
         banner = subprocess.run(["nginx", "-v"], capture_output=True, text=True, check=True).stderr
         return re.search(r"nginx/(\S+)", banner)[1]

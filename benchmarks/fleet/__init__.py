@@ -1,0 +1,1 @@
+"""What the choice of replica does to users' waits, on simulated GPUs, beside other routers."""
