@@ -59,9 +59,10 @@ def _pip_install(source, folder):
     subprocess.run([sys.executable, "-m", "venv", folder], check=True)
     python = folder / "bin" / "python"
     if shutil.which("uv"):
-        install = ["uv", "pip", "install", "--compile-bytecode", "--python", python]
+        install = ["uv", "pip", "install", "--python", python]
     else:
-        install = [python, "-m", "pip", "install"]
+        # Compiling on first use is quicker, since a client imports little of what it installs.
+        install = [python, "-m", "pip", "install", "--no-compile"]
     subprocess.run([*install, "--quiet", "-r", source / "requirements.txt"], check=True)
 
 
