@@ -7,6 +7,7 @@ from gateway.access import Meter
 from gateway.cache import Cache
 from gateway.config.cache import RedisConfig
 from gateway.config.schema import Config
+from gateway.core.memory import MemoryBudget
 from gateway.models.discovery import Discovery
 from gateway.models.model import ModelState
 from gateway.observe.metrics import Metrics
@@ -46,6 +47,7 @@ class State:
         self.meters: dict[str, Meter] = {}  # What each key has used, by its name.
         self.discovery = Discovery()
         self.fleet = Fleet()
+        self.memory = MemoryBudget()
         self._models: dict[str, ModelState] = {}
         self._storages: list[Storage] = []  # Two while a reload moves to another Redis.
 

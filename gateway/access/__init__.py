@@ -43,6 +43,11 @@ class Caller:
         """Whether this model may answer in place of one that the key asked for."""
         return self._key is None or self._key.fallback == "any" or self.may_use(model)
 
+    async def check(self, ask_all: bool) -> None:
+        """Raise `RateLimited` if the key has no room. `ask_all` includes other workers' use."""
+        if self._key and self._meter:
+            await self._meter.check(self._key, self._redis, ask_all)
+
     async def admit(self, estimate: int = 0) -> Reservation:
         """Count one request and reserve `estimate` tokens, or raise `RateLimited`.
 

@@ -101,6 +101,15 @@ class Meter:
         self._offset = 0  # From this worker's clock to the count's own time.
         self._renewal: asyncio.TimerHandle | None = None
 
+    async def check(self, key: KeyConfig, redis: RedisLink | None, ask_all: bool) -> None:
+        """Raise `RateLimited` if the key has no room, and count nothing.
+
+        Unless `ask_all`, this worker's own count will do for a yes, which saves a round trip.
+        """
+        self._redis = redis
+        if any(waits := self._local_waits(key)) or ask_all:
+            _refuse_if_waiting(key, waits, await self._shared_waits(self._ask(key)))
+
     async def admit(self, key: KeyConfig, redis: RedisLink | None, estimate: int) -> Reservation:
         """Count one request and reserve `estimate` tokens, or raise `RateLimited`."""
         counts_tokens = bool(key.tokens_per_minute or key.tokens_per_day)

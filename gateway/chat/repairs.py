@@ -14,6 +14,7 @@ import orjson
 from gateway.chat.messages import REASONING_KEYS, arguments_object, as_parts, joined
 from gateway.chat.traits import CallIds, TemplateTraits
 from gateway.core.errors import InvalidRequest
+from gateway.core.large_json import load_nested
 from gateway.core.parameters import Json
 
 _INSTRUCTIONS = ("system", "developer")
@@ -115,7 +116,7 @@ def _with_valid_arguments(call: Json) -> Json:
     """Servers parse the arguments of earlier calls, and refuse the request if that fails."""
     function = call["function"]
     with suppress(orjson.JSONDecodeError):
-        if isinstance(orjson.loads(function["arguments"]), dict):
+        if isinstance(load_nested(function["arguments"]), dict):
             return call
     arguments = json.dumps(arguments_object(function), ensure_ascii=False)
     return call | {"function": function | {"arguments": arguments}}

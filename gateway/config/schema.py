@@ -48,12 +48,16 @@ class Limits(Section):
 
     connections: Count = 20_000
     """Client connections of each worker. At the limit, idle and slow ones give way first."""
+    bytes_in_flight: Size = 512 * 2**20
+    """Request bodies and their copies, for each worker."""
     request_time: Duration = 60
     """The time that a client may take to send its request."""
     json_depth: Annotated[int, Field(ge=8, le=200)] = 100
     """How deeply a request's JSON may nest."""
     json_containers: Count = 1_000_000
     """Objects and arrays in a request's JSON."""
+    json_values: Count = 2_000_000
+    """Values of any kind in a request's JSON."""
     messages: Count = 20_000
     """Messages in a conversation."""
     tools: Count = 1024

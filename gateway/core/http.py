@@ -65,7 +65,7 @@ Body = bytes | Pieces
 class HttpRequest:
     method: str
     path: str  # Percent-encoded, and appended to the endpoint's URL.
-    body: Any = b""  # A `Body`.
+    body: Body = b""
     content_type: str = "application/json"
     headers: Headers = ()
 

@@ -7,7 +7,7 @@ still does all the reading and writing of values, but never of more than a slice
 import hashlib
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -195,7 +195,7 @@ class _Reader:
                 f"memory, at {width} for each character.",
                 param=self._field,
             )
-        return "".join(parts)
+        return join_in_steps(parts)
 
     def _scalar(self) -> Any:
         end = _end_of(_SCALAR, self._data, self._at, self._at + _SLICE)
@@ -255,6 +255,16 @@ class _Reader:
 def _end_of(pattern: re.Pattern[bytes], data: bytes, start: int, limit: int) -> int:
     found = pattern.match(data, start, limit)
     return found.end() if found else start
+
+
+def join_in_steps(parts: Iterable[str]) -> str:
+    """Like `"".join`, which for 30 MB of fresh memory would be one step of over 30 ms."""
+    text = ""
+    for part in parts:
+        for start in range(0, len(part), _SLICE):
+            text += part[start : start + _SLICE]  # CPython extends a local string in place.
+            checkpoint()
+    return text
 
 
 def character_size(text: str) -> int:

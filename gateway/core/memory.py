@@ -144,7 +144,8 @@ class Footprint:
         budget, loop = self.budget, asyncio.get_running_loop()
         while not self.try_to_hold(size):
             # If waiters held much of the budget, they would only be waiting for one another.
-            if self._patience <= 0 or budget.held_by_waiters + self._held > self._limit // 4:
+            others = budget.held_by_waiters
+            if self._patience <= 0 or (others and others + self._held > self._limit // 4):
                 raise Overloaded(
                     f"Other requests fill the gateway's {self._limit} bytes for bodies "
                     "(limits.bytes_in_flight). Try again.",

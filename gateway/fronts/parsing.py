@@ -2,13 +2,19 @@
 
 import codecs
 import re
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import orjson
 
 from gateway.config.schema import Limits
+from gateway.core.concurrency import is_heavy
 from gateway.core.errors import InvalidRequest
+from gateway.core.large_json import Bounds, Parse, TooManyValues, load_in_slices
+from gateway.core.memory import footprint
 from gateway.core.parameters import Json
+
+T = TypeVar("T")
 
 _NOT_A_NUMBER = re.compile(r"-?(NaN|Infinity)")
 _DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
@@ -21,38 +27,74 @@ _UP_TO_HALF_A_CHARACTER = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 _MAX_HALF_CHARACTERS = 1000
+_MAX_FIELDS = 10_000
+
+
+def decode_object(body: bytes, limits: Limits, decode: Callable[[Json], T]) -> T:
+    """What `decode` makes of a request's body."""
+    try:
+        parsed = parse_object(body, limits)
+    except TooManyValues as excess:
+        partial, excess.partial = excess.partial, None
+        # A list of millions often holds the wrong things, and that is the more useful news.
+        if type(partial) is dict and excess.param:
+            try:
+                decode(partial)
+            except InvalidRequest as mistake:
+                if (mistake.param or "").startswith(f"{excess.param}[0]"):
+                    raise
+        raise
+    return decode(parsed)
 
 
 def parse_object(body: bytes, limits: Limits) -> Json:
+    """A request's body as a JSON object, or `InvalidRequest` with the cause."""
     try:
-        parsed = parse_value(body.removeprefix(codecs.BOM_UTF8), limits)
+        parsed = parse_value(body, limits)
     except orjson.JSONDecodeError as error:
-        if "surrogate" in error.msg and (history := _mended_history(body, limits)):
-            return history
-        raise InvalidRequest(f"The request's body is not valid JSON: {_cause(error)}.") from None
+        if "surrogate" not in error.msg or not (parsed := _mended_history(body, limits)):
+            raise InvalidRequest(
+                f"The request's body is not valid JSON: {_cause(error)}."
+            ) from None
     if type(parsed) is not dict:
         raise InvalidRequest("The request's body must be a JSON object.")
+    if len(parsed) > _MAX_FIELDS:
+        raise InvalidRequest(f"The request has more than {_MAX_FIELDS} fields.")
     return parsed
 
 
 def parse_value(text: bytes, limits: Limits) -> Any:
-    """Raises `orjson.JSONDecodeError`, or `InvalidRequest` past a limit."""
-    # Counting brackets is far cheaper than a closer look, and nearly always settles the matter.
-    brackets = text.count(b"{") + text.count(b"[")
-    most, depth = limits.json_containers, limits.json_depth
-    # Before parsing, which makes some 70 bytes of each `[]`.
-    if brackets > most and _has_containers(text, most + 1):
-        raise InvalidRequest(
-            f"The request's JSON has more than {most} objects and arrays (limits.json_containers)."
-        )
+    """Any JSON value. Raises `orjson.JSONDecodeError`, or `InvalidRequest` past a limit."""
+    return _load(text, limits, _parse_exactly)
+
+
+def _load(text: bytes, limits: Limits, parse: Parse) -> Any:
+    text = text.removeprefix(codecs.BOM_UTF8)
+    if len(text) <= limits.json_values and not is_heavy():
+        # Counting brackets is far cheaper than a closer look, and nearly always settles the matter.
+        brackets, depth = text.count(b"{") + text.count(b"["), limits.json_depth
+        if brackets <= limits.json_containers:
+            parsed = parse(text)
+            if brackets > depth and isinstance(parsed, dict | list) and _is_deeper(parsed, depth):
+                raise Bounds(depth).too_deep()
+            return parsed
+    bounds = Bounds(limits.json_depth, limits.json_containers, limits.json_values)
+    current = footprint.get()
+    return load_in_slices(text, parse, bounds, current.slices if current else [])
+
+
+def _parse_exactly(text: bytes) -> Any:
     parsed = orjson.loads(text)
-    if brackets > depth and isinstance(parsed, dict | list) and _is_deeper(parsed, depth):
-        raise InvalidRequest(
-            f"The request's JSON nests deeper than {depth} levels (limits.json_depth)."
-        )
     if _LONG_NUMBER in text.translate(_DIGITS_AS_ZEROS):
         _refuse_rounded_integers(text)
     return parsed
+
+
+def _parse_mended(text: bytes) -> Any:
+    mended = _UP_TO_HALF_A_CHARACTER.sub(
+        lambda found: found[1] + (rb"\ufffd" if found[2] else b""), text, _MAX_HALF_CHARACTERS
+    )
+    return _parse_exactly(mended)
 
 
 def _mended_history(body: bytes, limits: Limits) -> Json | None:
@@ -60,11 +102,8 @@ def _mended_history(body: bytes, limits: Limits) -> Json | None:
 
     Agents cut long results in the middle of an emoji, and then send them with every turn.
     """
-    mended = _UP_TO_HALF_A_CHARACTER.sub(
-        lambda found: found[1] + (rb"\ufffd" if found[2] else b""), body, _MAX_HALF_CHARACTERS
-    )
     try:
-        parsed = parse_value(mended.removeprefix(codecs.BOM_UTF8), limits)
+        parsed = _load(body, limits, _parse_mended)
     except orjson.JSONDecodeError:
         return None
     if type(parsed) is not dict:
@@ -74,15 +113,11 @@ def _mended_history(body: bytes, limits: Limits) -> Json | None:
     return parsed if is_history or parsed.get("tools") or "previous_response_id" in parsed else None
 
 
-def _has_containers(text: bytes, count: int) -> bool:
-    """Whether so many brackets open outside strings."""
-    return bool(re.match(rb'(?:(?:[^"\[{]++|%b)*+[\[{]){%d}+' % (_STRING, count), text))
-
-
 def _cause(error: orjson.JSONDecodeError) -> str:
     # Python's own encoder writes these, so they are the likeliest surprise.
     if _NOT_A_NUMBER.match(error.doc, error.pos):
-        return f"JSON has no NaN or Infinity (line {error.lineno}, column {error.colno})"
+        place = f"line {error.lineno}, column {error.colno}"
+        return f"JSON has no NaN or Infinity ({getattr(error, 'place', place)})"
     return str(error)
 
 

@@ -4,6 +4,7 @@ from gateway.core.attachments import with_notes
 from gateway.core.concurrency import all_or_first_error
 from gateway.core.errors import ReplicaError, Unavailable, UnreadableAttachment
 from gateway.core.events import Backpressure, Event, Sink
+from gateway.core.memory import footprint
 from gateway.core.requests import TextRequest
 from gateway.core.stats import GenerationStats
 from gateway.generation.choices import Choice, ChoiceGroup
@@ -96,7 +97,7 @@ class Generation:
         if len(choices) == 1 or self._every_replica_takes_it_whole():
             await self._whole.prepare()
             return [ChoiceGroup(self, self._whole, choices)]
-        return [await self._group_for(choice) for choice in choices]
+        return await self._groups_for(choices)
 
     def write(self, events: list[Event]) -> Backpressure:
         """An unstreamed answer is held to the end, so that a fallback can still replace it."""
@@ -124,7 +125,7 @@ class Generation:
         """For choices that a replica left out, or was in the middle of when it failed."""
         if self._request.fields.get("prompt_embeds"):
             raise ReplicaError("The replica did not answer every prompt.")
-        groups = [await self._group_for(choice) for choice in choices]
+        groups = await self._groups_for(choices)
         for group in groups:
             group.tried = list(shared.tried) if failure else []
         try:
@@ -142,6 +143,12 @@ class Generation:
         return bool(self._request.fields.get("prompt_embeds")) or (
             bool(backends) and all(needed <= backend.handles for backend in backends)
         )
+
+    async def _groups_for(self, choices: list[Choice]) -> list[ChoiceGroup]:
+        """A group, and so a request to a replica, for each choice."""
+        if current := footprint.get():
+            await current.fan_out(len(choices))
+        return [await self._group_for(choice) for choice in choices]
 
     async def _group_for(self, choice: Choice) -> ChoiceGroup:
         request, number = self._request, choice.index // self._request.n

@@ -1,13 +1,15 @@
 """What would go upstream for a request, worked out by the code that sends it."""
 
-import orjson
+from functools import partial
 
 from gateway.access import Caller
 from gateway.cache import CacheControl
 from gateway.config.schema import Limits
 from gateway.core.access_log import AccessLog
+from gateway.core.concurrency import off_loop_if_heavy
 from gateway.core.errors import InvalidRequest
 from gateway.core.events import Backpressure, Event
+from gateway.core.large_json import dump, load_nested
 from gateway.core.parameters import Json
 from gateway.core.requests import TextRequest
 from gateway.fronts import chat, completions, messages, responses, triton
@@ -48,7 +50,7 @@ def decode_any(body: Json, api: str | None, limits: Limits) -> TextRequest:
             param=field,
         )
     api = api or next((api for field, api in _API_BY_FIELD.items() if field in body), "chat")
-    size = len(orjson.dumps(body))
+    size = len(dump(body))
     if api == "triton":
         if not isinstance(model := body.pop("model", None), str):
             raise InvalidRequest("'model' is required.", param="model")
@@ -85,7 +87,9 @@ async def explain(runtime: Runtime, caller: Caller, request: TextRequest) -> Jso
             raise group.refusal
         for replica, prepared in takers:
             log.note_dropped(prepared.dropped)
-            requests.append(_upstream_request(group, replica, prepared))
+            requests.append(
+                await off_loop_if_heavy(partial(_upstream_request, group, replica, prepared))
+            )
             prompt = prepared.chat.text if prepared.chat else prompt
     if not requests and request.kind == "chat" and model.prompter:
         prompt = groups[0].translation.chat_prompt().text
@@ -95,7 +99,7 @@ async def explain(runtime: Runtime, caller: Caller, request: TextRequest) -> Jso
         "requests": requests,
         "unreached": {replica.name: replica.status()["last_error"] for replica in unreached},
         "dropped": list(log.dropped),
-        "cache_key": operation.cache_key(context),
+        "cache_key": await off_loop_if_heavy(partial(operation.cache_key, context)),
     }
 
 
@@ -114,7 +118,7 @@ def _upstream_request(group: ChoiceGroup, replica: Replica, prepared: PreparedRe
         "engine": prepared.backend.capabilities.engine,
         "method": request.method,
         "url": replica.endpoint.url + request.path,
-        "body": orjson.loads(request.body),
+        "body": load_nested(bytes(request.body).decode()),
     }
 
 

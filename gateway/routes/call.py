@@ -1,11 +1,13 @@
 """One client's request, as a route sees it."""
 
+import asyncio
 import math
 import random
 import re
 import time
 from collections.abc import Awaitable, Callable
-from functools import lru_cache
+from functools import lru_cache, partial
+from typing import TypeVar
 from urllib.parse import parse_qsl, quote
 
 import orjson
@@ -14,13 +16,18 @@ from starlette.types import Receive, Scope
 from gateway.access import Caller
 from gateway.cache import CacheControl
 from gateway.core.access_log import AccessLog
+from gateway.core.concurrency import is_heavy, off_loop_if_heavy
 from gateway.core.errors import GatewayError, InvalidRequest, Unauthorized, WrongMethod
+from gateway.core.large_json import count_values, dump
+from gateway.core.memory import HEAVY, Footprint, footprint
 from gateway.core.parameters import Json
-from gateway.fronts.parsing import parse_object
+from gateway.fronts.parsing import decode_object
 from gateway.pipeline.lifecycle import Lifecycle, Operation
-from gateway.server.body import decompress, receive_body, too_large
+from gateway.server.body import declared_size, decompress, receive_body, too_large
 from gateway.server.writer import Headers, ResponseWriter
 from gateway.service import Service
+
+T = TypeVar("T")
 
 JSON = b"application/json"
 # These keep proxies in front from buffering or compressing a stream.
@@ -30,6 +37,7 @@ _REQUEST_ID = re.compile(rb"[ -~]{1,256}")
 _TRACEPARENT = re.compile(rb"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}[!-~]{0,200}")
 # Proxies refuse responses with large headers, and clients choose the names of dropped fields.
 _MAX_DROPPED_BYTES = 2000
+_SMALL = 4096  # A body of fewer bytes cannot be heavy, whatever it holds.
 
 
 class HttpCall:
@@ -39,6 +47,7 @@ class HttpCall:
         "_error_event",
         "_receive",
         "caller",
+        "footprint",
         "headers",
         "log",
         "runtime",
@@ -60,6 +69,7 @@ class HttpCall:
         self.writer = writer
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.size = 0  # Of the body, once it is read.
+        self.footprint: Footprint | None = None  # From when its reading begins.
         self.streaming = False
         self._receive = receive
         self._error_event: Callable[[GatewayError], bytes] | None = None
@@ -87,24 +97,50 @@ class HttpCall:
         return dict(parse_qsl(self.scope["query_string"].decode("latin-1"), keep_blank_values=True))
 
     async def body(self) -> bytes:
-        """From here on, a client that leaves cancels the request's task."""
-        config = self.runtime.config
-        limit = config.server.max_body
+        """The body, inflated. From here on, a client that leaves cancels the request's task."""
+        runtime, caller = self.runtime, self.caller
+        config, most = runtime.config, runtime.config.server.max_body
+        declared, encoding = declared_size(self.headers), self.headers.get(b"content-encoding")
+        if caller.limited and self.log.route != "admin":
+            await caller.check(ask_all=bool(encoding) or declared is None or declared > HEAVY // 4)
+        if declared and declared > most:
+            raise too_large(most)
+        key = caller.name if len(config.keys) > 1 else ""
+        self.footprint = held = Footprint(runtime.state.memory, config.limits.bytes_in_flight, key)
+        footprint.set(held)
         body = self.writer.whole_body()
         if body is None:
-            body = await receive_body(
-                self._receive, self.headers, limit, config.limits.request_time
-            )
-        elif len(body) > limit:
-            raise too_large(limit)
-        if encoding := self.headers.get(b"content-encoding"):
-            body = await decompress(body, encoding, limit)
-        self.size = len(body)
+            body = await receive_body(self._receive, held, most, config.limits.request_time)
+        elif len(body) > most:
+            raise too_large(most)
+        else:
+            await held.add_bytes(len(body))
         self.writer.cancel_on_leave()
+        if encoding:
+            body = await decompress(body, encoding, held, most)
+        self.size = len(body)
         return body
 
     async def json(self) -> Json:
-        return parse_object(await self.body(), self.runtime.config.limits)
+        """The body as a JSON object."""
+        return await self.decoded(lambda body: body)
+
+    def decoded(self, decode: Callable[[Json], T]) -> Awaitable[T]:
+        """What `decode` makes of the body's JSON."""
+        return self.parsed(lambda body: decode_object(body, self.runtime.config.limits, decode))
+
+    async def parsed(self, parse: Callable[[bytes], T]) -> T:
+        """What `parse` makes of a body that holds JSON. For a heavy one, it runs off the loop."""
+        body, limits = await self.body(), self.runtime.config.limits
+        if len(body) < _SMALL or not self.footprint:
+            return parse(body)
+        if not is_heavy():
+            await self.footprint.budget.take_turn(len(body) // 4)
+        values = await off_loop_if_heavy(partial(count_values, body))
+        await self.footprint.add_values(min(values, limits.json_values))
+        if not is_heavy():
+            await self.footprint.budget.take_turn(self.footprint.weight)
+        return await off_loop_if_heavy(partial(parse, body))
 
     def model_name(self, given: object) -> str:
         """The name of the model. vLLM's clients leave it out, which will do where there is one."""
@@ -131,6 +167,17 @@ class HttpCall:
 
     def respond_json(self, value: object, status: int = 200) -> None:
         self.respond(orjson.dumps(value), status)
+
+    async def respond_large_json(self, value: object) -> None:
+        """For an answer that grows with the request. It is written as the client reads it."""
+        body = await off_loop_if_heavy(partial(dump, value))
+        if isinstance(body, bytes):
+            return self.respond(body)
+        self.start_stream(JSON, [(b"content-length", b"%d" % len(body))], None)
+        for portion in body.portions():
+            backpressure = self.writer.write(portion)
+            await (asyncio.wait([backpressure]) if backpressure else asyncio.sleep(0))
+        return self.writer.end()
 
     def start_stream(
         self,
@@ -187,7 +234,9 @@ def _own_name(name: str) -> bytes:
 
 
 def _field_names(names: tuple[str, ...]) -> bytes:
-    listed = ", ".join(quote(name[:100], safe="[]") or '""' for name in names).encode()
+    listed = ", ".join(
+        quote(name[:100], safe="[]") or '""' for name in names[:_MAX_DROPPED_BYTES]
+    ).encode()
     if len(listed) <= _MAX_DROPPED_BYTES:
         return listed
     return listed[:_MAX_DROPPED_BYTES].rpartition(b", ")[0] + b", ..."

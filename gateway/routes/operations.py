@@ -68,8 +68,10 @@ async def _request(call: HttpCall) -> None:
 
 
 async def _explain(call: HttpCall) -> None:
-    request = decode_any(await call.json(), call.query().get("api"), call.runtime.config.limits)
-    call.respond_json(await explain(call.runtime, call.caller, request))
+    request = await call.decoded(
+        partial(decode_any, api=call.query().get("api"), limits=call.runtime.config.limits)
+    )
+    await call.respond_large_json(await explain(call.runtime, call.caller, request))
 
 
 async def _clear_cache(call: HttpCall) -> None:

@@ -74,6 +74,8 @@ class RouteApp:
             message = f"The gateway failed unexpectedly. Its log tells why, under {log.id}."
             call.fail(GatewayError(message), route.error_body)
         finally:
+            if call.footprint:
+                call.footprint.release()
             log.ended = time.monotonic()
             if route.observed:
                 service.observer.finished(log)

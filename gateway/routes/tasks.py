@@ -2,6 +2,8 @@
 
 from functools import partial
 
+from gateway.core.concurrency import off_loop_if_heavy
+from gateway.core.parameters import Json
 from gateway.core.pooling import Task
 from gateway.core.requests import TextRequest
 from gateway.fronts import messages, tokens
@@ -31,21 +33,24 @@ async def tokenize_request(call: HttpCall, request: TextRequest) -> TokenizeOper
 async def _tokenize(call: HttpCall) -> None:
     body = await call.json()
     model = implied_name(call, body.pop("model", None))
-    others = tokens.check_tokenize(body)
-    fields = {field: value for field, value in body.items() if field not in others}
-    request = TextRequest(model, "chat" if "messages" in body else "completion", fields)
+    others = await off_loop_if_heavy(partial(tokens.check_tokenize, body))
+    for field in others:
+        del body[field]
+    request = TextRequest(model, "chat" if "messages" in body else "completion", body)
     request.dropped = others
     done = await tokenize_request(call, request)
-    call.respond_json(tokens.tokenize_answer(done.tokens, done.context_length))
+    await call.respond_large_json(tokens.tokenize_answer(done.tokens, done.context_length))
 
 
 async def _detokenize(call: HttpCall) -> None:
-    body = await call.json()
-    model = implied_name(call, body.pop("model", None))
-    call.log.dropped = tokens.check_detokenize(body)
-    operation = DetokenizeOperation(model, body["tokens"])
+    def checked(body: Json) -> tuple[str, list[int]]:
+        model = implied_name(call, body.pop("model", None))
+        call.log.dropped = tokens.check_detokenize(body)
+        return model, body["tokens"]
+
+    operation = DetokenizeOperation(*await call.decoded(checked))
     await call.serve(operation)
-    call.respond_json({"prompt": operation.text})
+    await call.respond_large_json({"prompt": operation.text})
 
 
 async def _tokenizer_info(call: HttpCall) -> None:
@@ -60,7 +65,7 @@ async def _tokenizer_info(call: HttpCall) -> None:
 
 
 async def _count(call: HttpCall) -> None:
-    done = await tokenize_request(call, messages.decode_count(await call.json()))
+    done = await tokenize_request(call, await call.decoded(messages.decode_count))
     call.respond_json({"input_tokens": len(done.tokens.ids)})
 
 

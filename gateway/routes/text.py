@@ -20,7 +20,7 @@ _EVENT_STREAM = b"text/event-stream; charset=utf-8"
 
 
 async def _generate(front: Front, call: HttpCall) -> None:
-    request, encoder = front.decode(await call.json())
+    request, encoder = await call.decoded(front.decode)
     request.size = call.size
     await generate(call, request, encoder)
 

@@ -7,7 +7,7 @@ from importlib.metadata import version as installed_version
 import orjson
 
 from gateway.core.capabilities import Capabilities, in_order
-from gateway.core.concurrency import off_loop_if_large
+from gateway.core.concurrency import off_loop_if_heavy
 from gateway.core.errors import NotFound, Unavailable, Unsupported
 from gateway.core.events import Sink
 from gateway.core.parameters import Json
@@ -50,7 +50,7 @@ class _Generate(TextOperation):
 
 
 async def _generate(streams: bool, call: HttpCall) -> None:
-    request, encoder = _decode(call, await call.json(), streams)
+    request, encoder = await call.decoded(partial(_decode, call, streams=streams))
     sink = StreamedAnswer(call, encoder) if request.stream else WholeAnswer(call, encoder)
     try:
         await call.serve(_Generate(call, request, encoder, sink))
@@ -70,17 +70,17 @@ def _decode(
 
 
 async def _infer(call: HttpCall) -> None:
-    body, length = await call.body(), call.headers.get(HEADER_LENGTH.encode())
-    tensors = await off_loop_if_large(
-        len(body), partial(InferRequest, body, length, call.runtime.config.limits)
-    )
+    length, limits = call.headers.get(HEADER_LENGTH.encode()), call.runtime.config.limits
+    tensors = await call.parsed(lambda body: InferRequest(body, length, limits))
     name, model = await named_in_path(call)
     if _relays(model):
         operation = InferOperation(name, call.path_parameter("version"), tensors, call.size)
         await call.serve(operation)
         answer, header_length = operation.answer
     else:
-        request, encoder = _decode(call, tensors.as_generate(triton.OUTPUTS), streams=False)
+        request, encoder = await off_loop_if_heavy(
+            lambda: _decode(call, tensors.as_generate(triton.OUTPUTS), streams=False)
+        )
         sink = WholeAnswer(call, encoder)
         await call.serve(_Generate(call, request, encoder, sink))
         answer, header_length = tensors.answer(orjson.loads(sink.encoded()), triton.OUTPUTS)
@@ -96,7 +96,8 @@ async def _server(call: HttpCall) -> None:
 
 
 async def _index(call: HttpCall) -> None:
-    only_ready = parse_object(await call.body() or b"{}", call.runtime.config.limits).get("ready")
+    limits = call.runtime.config.limits
+    only_ready = await call.parsed(lambda body: parse_object(body or b"{}", limits).get("ready"))
     await call.runtime.until_probed()
     entries = []
     for name, model in call.runtime.catalog.names(call.caller).items():

@@ -127,6 +127,8 @@ class ClientExchange:
 
     def respond(self, status: int, headers: Headers, body: bytes) -> None:
         self._begin(status, headers, b"content-length: %d\r\n\r\n" % len(body))
+        if len(body) > _HIGH_WATER:
+            self.write(b"")  # The head alone, to spare a copy of the body.
         self.end(body)
 
     def start(self, status: int, headers: Headers) -> None:
