@@ -116,6 +116,10 @@ class Engine:
     apis: frozenset[str] | None = None
     # The route that gives its `chat_template`, `bos_token` and `eos_token`.
     template_page: str | None = None
+    # The route that tokenises a chat, and so shows whether the model has a chat template.
+    template_test: str | None = None
+    # Whether its model is made of other models on the server, which are probed too.
+    has_steps: bool = False
     # Whether it refuses a model name that it does not list.
     checks_model: bool = False
     # Names that it gives to any model, which therefore say nothing of the model.
@@ -232,6 +236,7 @@ _VLLM_POOLING = PoolingRoutes(
 ENGINES: dict[str, Engine] = {
     "vllm": Engine(
         owner="vllm",
+        template_test="/tokenize",
         streams_usage=True,
         info=InfoPage("/version"),
         checks_model=True,
@@ -411,6 +416,7 @@ ENGINES: dict[str, Engine] = {
     ),
     "triton-trtllm": Engine(
         protocol="triton",
+        has_steps=True,
         placeholder_names=_TRITON_NAMES,
         metrics=MetricNames(
             waiting='nv_trt_llm_request_metrics{request_type="waiting"}',

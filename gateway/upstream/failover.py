@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 
 from gateway.access import Caller
 from gateway.core.errors import (
+    ContextOverflow,
     GatewayError,
     InvalidRequest,
     Outcome,
@@ -113,7 +114,10 @@ async def run_with_failover(task: UpstreamTask) -> None:
                 stats.retries += not task.committed
             except InvalidRequest as error:
                 _note_failure(entry, error, lease)
-                raise
+                is_too_long = isinstance(error, ContextOverflow) and not task.committed
+                if not (is_too_long and _seek_more_room(task, lease.replica)):
+                    raise
+                stats.retries += 1
             else:
                 return lease.release(Outcome.ANSWERED)
             finally:
@@ -199,6 +203,22 @@ class _Retry:
         return health.healthy and health.recoveries > self._recoveries.get(
             replica, health.recoveries
         )
+
+
+def _seek_more_room(task: UpstreamTask, refuser: Replica) -> bool:
+    """Pass over the replicas whose context is no larger. False if no other may hold the prompt."""
+    model = task.context.target.model
+
+    def context(replica: Replica) -> int | None:
+        return model.context_length([replica.capabilities] if replica.capabilities else [])
+
+    too_small = context(refuser)
+    task.tried.append(refuser)
+    for replica in model.pool.replicas:
+        size = context(replica)
+        if size == too_small or (size and too_small and size < too_small):
+            task.tried.append(replica)
+    return model.pool.has_other(task)
 
 
 def _note_failure(entry: AttemptStats, error: GatewayError, lease: Lease) -> None:

@@ -122,3 +122,12 @@ def test_a_replica_is_draining_even_while_it_streams(stage):
         wait_for(lambda: states(gateway) == ["draining"])
         gate.open()
         assert b'"text":"b"' in response.read()
+
+
+def test_a_long_prompt_goes_on_to_a_replica_whose_context_is_larger(stage):
+    small, twin, large = Vllm(context=100), Vllm(context=100), Vllm(context=1000)
+    gateway = serve(stage, small, twin, large)
+    assert answers(gateway, prompt="x" * 500) == {"Hello world"}
+    assert len(small.requests + twin.requests) <= 4  # No request has tried both.
+    assert ask(gateway, "completions", "m", prompt="x" * 2000).code == "context_length_exceeded"
+    assert states(gateway) == ["healthy"] * 3

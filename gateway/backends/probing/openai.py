@@ -146,9 +146,9 @@ async def _find_routes(asker: Asker, found: Capabilities) -> frozenset[str]:
     refusal = None if apis else asker.refusal
     if refusal and not shows_route(await asker.send(f"{found.root}/embeddings", {})):
         raise refusal
-    if found.traits.token_routes == "vllm" and not found.traits.unknown and len(apis) > 1:
+    if (test := found.traits.template_test) and len(apis) > 1:
         messages = [{"role": "user", "content": "Hi"}]
-        response = await asker.send("/tokenize", {"model": found.model, "messages": messages})
+        response = await asker.send(test, {"model": found.model, "messages": messages})
         if isinstance(openai_failure(response.status, bytes(response.body)), NoChatTemplate):
             apis.remove("chat")
     return frozenset(apis)

@@ -35,7 +35,7 @@ async def identify(asker: Asker, wanted: Wanted) -> Capabilities | None:
     if api == "kserve" or dialect is None:
         return known
     known = replace(known, apis=frozenset({"triton"}), engine=dialect)
-    return await _with_steps(asker, known) if dialect == "triton-trtllm" else known
+    return await _with_steps(asker, known) if known.traits.has_steps else known
 
 
 async def check(asker: Asker, known: Capabilities) -> bool:
