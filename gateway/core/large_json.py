@@ -40,6 +40,7 @@ _REST_OF_CHARACTER = re.compile(rb"(?i)[0-9a-f]{0,4}(?:\\ud[c-f][0-9a-f]{2})?[\x
 _SPACE = re.compile(rb"[ \t\r\n]*+")
 _SCALAR = re.compile(rb"[^ \t\r\n,\]}]*+")
 _SCALARS = frozenset({int, float, bool, type(None)})
+_CONTAINERS = (dict, list)
 _STARTS_LIKE_JSON = re.compile(r"\s{0,64}[\[{]|\s{64}")
 
 
@@ -255,6 +256,24 @@ class _Reader:
 def _end_of(pattern: re.Pattern[bytes], data: bytes, start: int, limit: int) -> int:
     found = pattern.match(data, start, limit)
     return found.end() if found else start
+
+
+def keep_in_slices(value: Any) -> None:
+    """Have the current request's footprint hold all parts of `value`, to free them in steps."""
+    slices, level = [], [value]
+    while level:
+        inner: list[Any] = []
+        for start in range(0, len(level), _ITEMS_AT_ONCE):
+            checkpoint()
+            slices.append(part := level[start : start + _ITEMS_AT_ONCE])
+            for item in part:
+                if type(item) is dict:
+                    inner += [each for each in item.values() if type(each) in _CONTAINERS]
+                elif type(item) is list:
+                    inner += item
+        level = inner
+    if current := footprint.get():
+        current.slices += reversed(slices)  # The last are freed first: they hold the others.
 
 
 def join_in_steps(parts: Iterable[str]) -> str:

@@ -12,7 +12,7 @@ from gateway.core.access_log import AccessLog
 from gateway.core.concurrency import is_heavy, off_loop_if_heavy
 from gateway.core.errors import GatewayError, RateLimited, ReplicaError, Unavailable
 from gateway.core.events import Usage
-from gateway.core.large_json import digest
+from gateway.core.large_json import digest, keep_in_slices
 from gateway.core.parameters import Json
 from gateway.core.stats import GenerationStats
 from gateway.models.catalog import Target
@@ -87,6 +87,8 @@ class Lifecycle:
 
     async def run(self, caller: Caller) -> None:
         """Return once the answer is whole, or raise `GatewayError`."""
+        if is_heavy():
+            await off_loop_if_heavy(partial(keep_in_slices, self._operation.fields))
         await self.resolve(caller)
         # A heavy request is measured now, off the loop, so that accounting for it is quick.
         if caller.limited or is_heavy():

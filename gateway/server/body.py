@@ -1,12 +1,13 @@
 """Reads a request's body, within the limits."""
 
 import asyncio
-import io
 import zlib
 from collections.abc import Mapping
+from functools import partial
 
 from starlette.types import Receive
 
+from gateway.core.concurrency import off_loop_if_heavy
 from gateway.core.errors import InvalidRequest, SlowRequest, TooLarge
 from gateway.core.memory import Footprint
 
@@ -42,21 +43,23 @@ async def receive_body(
     receive: Receive, footprint: Footprint, limit: int, time_allowed: float
 ) -> bytes:
     """The whole body. It takes memory only as it arrives, so a client cannot book any ahead."""
-    body = io.BytesIO()  # It gives up its bytes without a copy.
+    pieces, size = [], 0
     try:
         async with asyncio.timeout(time_allowed):
             while (message := await receive())["type"] == "http.request":
-                size = body.write(message.get("body", b""))
-                if body.tell() > limit:
+                pieces.append(piece := message.get("body", b""))
+                if (size := size + len(piece)) > limit:
                     raise too_large(limit)
-                await footprint.add_bytes(size)
+                await footprint.add_bytes(len(piece))
                 if not message.get("more_body"):
-                    return body.getvalue()
+                    break
+            else:
+                raise ClientLeft
     except TimeoutError:
         raise SlowRequest(
             f"The request's body did not arrive within {time_allowed:g} s (limits.request_time)."
         ) from None
-    raise ClientLeft
+    return await _joined(pieces)
 
 
 async def decompress(body: bytes, encoding: bytes, footprint: Footprint, limit: int) -> bytes:
@@ -66,22 +69,27 @@ async def decompress(body: bytes, encoding: bytes, footprint: Footprint, limit: 
         return body
     if name not in ("gzip", "x-gzip", "deflate"):
         raise UnknownEncoding(f"Content-Encoding {name[:40]!r} is not supported; gzip is.")
-    inflater, inflated, taken = zlib.decompressobj(_ANY_ZLIB_HEADER), io.BytesIO(), 0
+    inflater, pieces, taken, size = zlib.decompressobj(_ANY_ZLIB_HEADER), [], 0, 0
     while not inflater.eof:
         packed = inflater.unconsumed_tail
         if not packed:
             packed = body[taken : taken + _PACKED_STEP]
             taken += len(packed)
         try:
-            size = inflated.write(inflater.decompress(packed, _INFLATED_STEP))
+            pieces.append(piece := inflater.decompress(packed, _INFLATED_STEP))
         except zlib.error as error:
             raise InvalidRequest(f"The request's body is not valid {name}: {error}.") from None
-        if not (size or packed):
+        if not (piece or packed):
             break
-        if inflated.tell() > limit:
+        if (size := size + len(piece)) > limit:
             raise too_large(limit)
-        await footprint.add_bytes(size)
-        await footprint.budget.take_turn(size + 8 * len(packed))
+        await footprint.add_bytes(len(piece))
+        await footprint.budget.take_turn(len(piece) + 8 * len(packed))
     if not inflater.eof or inflater.unused_data or taken < len(body):
         raise InvalidRequest(f"The request's body is not one whole {name} stream.")
-    return inflated.getvalue()
+    return await _joined(pieces)
+
+
+async def _joined(pieces: list[bytes]) -> bytes:
+    """CPython lets other threads run while it joins a megabyte or more."""
+    return await off_loop_if_heavy(partial(b"".join, pieces))
