@@ -1,6 +1,7 @@
 """A request's choices, through all the attempts that they take."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import takewhile
 from typing import Protocol
 
@@ -8,6 +9,7 @@ from gateway.backends.failures import mentions_missing_template
 from gateway.backends.framing import AnswerReader
 from gateway.chat.guiding import UnmetDemand
 from gateway.core.backend import BackendRequest, Decoder
+from gateway.core.concurrency import off_loop_if_heavy
 from gateway.core.errors import DamagedStream, InvalidRequest, NoChatTemplate, ReplicaError
 from gateway.core.events import (
     Arguments,
@@ -390,7 +392,7 @@ class ChoiceGroup(UpstreamTask):
         if is_at_limit(job.fields) and (self.committed or self.choices[0].steps):
             # A failed replica or an earlier step had reached the limit.
             return await self._conclude(job)
-        decoder = self._send(prepared, job)
+        decoder = await self._send(prepared, job)
         try:
             await self._attempt.wait()
         except ReplicaError:
@@ -404,11 +406,12 @@ class ChoiceGroup(UpstreamTask):
             raise ReplicaError("The replica's stream ended before the answer did.")
         return await self._conclude(job)
 
-    def _send(self, prepared: PreparedRequest, job: BackendRequest) -> Decoder:
+    async def _send(self, prepared: PreparedRequest, job: BackendRequest) -> Decoder:
         """Apart from the wait, so that a long stream does not keep the request's bytes."""
         model, backend = self.translation.model, prepared.backend
         for_evidence = not job.stream and self._needs_stream(prepared, job)
-        encoded = backend.encode(replace(job, stream=True) if for_evidence else job)
+        asked = replace(job, stream=True) if for_evidence else job
+        encoded = await off_loop_if_heavy(partial(backend.encode, asked))
         reader = AnswerReader(backend, encoded, model.limits.max_event, self._take)
         interval = model.stream_interval if job.stream else 0
         owes_token = encoded.stream and not for_evidence
