@@ -28,7 +28,7 @@ class Service:
     """One worker: its state, and the runtime of the config in force.
 
     `path` is the file to watch, and `loader` has loaded `config` from it. `run_folder` is shared
-    by one server's workers.
+    by one server's `workers`.
     """
 
     runtime: Runtime
@@ -40,6 +40,7 @@ class Service:
         loader: Loader | None = None,
         *,
         run_folder: Path | None = None,
+        workers: int = 1,
         on_reload: Callable[[Config], None] | None = None,
     ) -> None:
         self.config = config
@@ -48,6 +49,7 @@ class Service:
         self.observer = Observer(config, self.status, run_folder)
         self._loader = loader or Loader()
         self._state = State(run_folder, self.observer.counts)
+        self._state.fleet.probe_budget.workers = workers
         self._on_reload = on_reload
         self._watcher = (
             ConfigWatcher(path, config, self._apply, self._loader.load) if path else None

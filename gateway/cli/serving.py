@@ -45,9 +45,10 @@ def serve(
         host = "127.0.0.1"
     base_url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
     if workers == 1:
-        _work(path, loader, listener, base_url, config, None)
+        _work(path, loader, listener, base_url, workers, config, None)
     else:
-        Supervisor(config, listener, partial(_work, path, None, listener, base_url)).run(workers)
+        work = partial(_work, path, None, listener, base_url, workers)
+        Supervisor(config, listener, work).run(workers)
 
 
 def _work(
@@ -55,6 +56,7 @@ def _work(
     loader: Loader | None,
     listener: socket.socket,
     base_url: str,
+    workers: int,
     config: Config,
     supervision: Supervision | None,
 ) -> None:
@@ -65,7 +67,9 @@ def _work(
 
     configure_logging(config.log)
     run_folder = supervision.run_folder if supervision else None
-    service = Service(config, path, loader, run_folder=run_folder, on_reload=on_reload)
+    service = Service(
+        config, path, loader, run_folder=run_folder, workers=workers, on_reload=on_reload
+    )
     announces = supervision is None or supervision.is_first
     announce = partial(_announce, service, base_url) if announces else None
     supervisor_pid = supervision.supervisor_pid if supervision else None

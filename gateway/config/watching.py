@@ -21,6 +21,8 @@ from gateway.config.values import as_list
 logger = logging.getLogger(__name__)
 
 _POLL_INTERVAL = 0.25
+# The share of a core that reading the files may take, and the longest pause that this may cause.
+_READING_SHARE, _LONGEST_PAUSE = 0.003, 10.0
 # How long files must stay as they are before a save counts as finished.
 _QUIET_TIME = 0.5
 # Larger files, such as vocabularies, are judged by their metadata.
@@ -63,6 +65,7 @@ class ConfigWatcher:
         self._triggered = asyncio.Event()
         self._watched = _files_of(config)
         self._seen = self._snapshot()
+        self._stamp, self._next_reading = "", 0.0
         self.state = ConfigState(self._path, time.time(), self._seen[self._path])
 
     def trigger(self) -> None:
@@ -78,7 +81,7 @@ class ConfigWatcher:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_POLL_INTERVAL):
                     await self._triggered.wait()
-            if self._triggered.is_set() or await asyncio.to_thread(self._snapshot) != self._seen:
+            if self._triggered.is_set() or await asyncio.to_thread(self._has_changed):
                 await self._reload()
 
     async def _reload(self) -> None:
@@ -147,6 +150,17 @@ class ConfigWatcher:
             self.state.error,
             exc_info=None if explained else error,
         )
+
+    def _has_changed(self) -> bool:
+        """Reading many files takes long, so it is done less often, or when the config is saved."""
+        stamp, now = _fingerprint(self._path, 0), time.monotonic()
+        if stamp == self._stamp and now < self._next_reading:
+            return False
+        began = time.thread_time()
+        snapshot = self._snapshot()
+        pause = (time.thread_time() - began) / _READING_SHARE
+        self._stamp, self._next_reading = stamp, now + min(pause, _LONGEST_PAUSE)
+        return snapshot != self._seen
 
     def _snapshot(self) -> Snapshot:
         snapshot = {file: _fingerprint(file, _MAX_HASHED_SIZE) for file in _expand(self._watched)}

@@ -108,6 +108,8 @@ class Observer:
     def started(self, log: AccessLog) -> None:
         """With tracing on, `log.traceparent` becomes the one to send upstream."""
         self._in_flight += 1
+        if self._workers:
+            self._workers.is_in_use = True
         if self._tracer and self._tracing:
             self._tracer.start(log)
 

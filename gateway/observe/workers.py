@@ -27,6 +27,7 @@ from gateway.observe.recent import RecentRequests
 logger = logging.getLogger(__name__)
 
 _SAVE_INTERVAL = 1.0  # A killed worker takes at most this many seconds of counts with it.
+_IDLE_SAVES = 60  # Without requests, only one save in so many is made: a large status is dear.
 _PATIENCE = 1.0  # After this many seconds, a stalled worker's last snapshot stands for it.
 
 # What a ring asks for.
@@ -52,6 +53,8 @@ class Workers:
     def __init__(
         self, folder: Path, take_snapshot: Callable[[], Snapshot], recent: RecentRequests
     ) -> None:
+        self.is_in_use = True  # Set with each request, and cleared by the next regular save.
+        self._skipped_saves = 0
         self._recent = recent
         self._saved_failures = 0
         self._folder = folder
@@ -112,7 +115,9 @@ class Workers:
 
     def _save_regularly(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(_SAVE_INTERVAL, self._save_regularly)
-        self._save()
+        self._skipped_saves += 1
+        if self.is_in_use or self._skipped_saves >= _IDLE_SAVES:
+            self.is_in_use, self._skipped_saves = self._save().in_flight > 0, 0
         if self._recent.failures != self._saved_failures:
             self._saved_failures = self._recent.failures
             self._save_requests(_FAILURES)

@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 _RECHECK = 1.0
 _TIMER_RESOLUTION = 0.001
 # Probes a second, by all workers together, of pools that nobody uses.
-_IDLE_PROBE_RATE = 50
+_IDLE_PROBE_RATE = 25
 _IDLE_AFTER = 60.0
 
 

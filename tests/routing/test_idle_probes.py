@@ -20,7 +20,7 @@ async def probes_a_second(cluster, seconds):
 @simulated
 async def test_the_rate_is_bounded_while_idle_and_as_configured_in_use():
     cluster = await cluster_of(FLEET)
-    assert 35 < await probes_a_second(cluster, 30) < 65
+    assert 15 < await probes_a_second(cluster, 30) < 35
     cluster.finish(1)
     await asyncio.sleep(1)
     assert 140 < await probes_a_second(cluster, 4) < 160
@@ -30,6 +30,6 @@ async def test_the_rate_is_bounded_while_idle_and_as_configured_in_use():
 async def test_a_fault_still_shows_and_a_reload_causes_no_burst():
     cluster = await cluster_of(FLEET)
     await cluster.load(FLEET, revision="2")
-    assert await probes_a_second(cluster, 1) < 65
+    assert await probes_a_second(cluster, 1) < 35
     cluster.servers["r0"].fault = ReplicaUnreachable("Connection refused.")
-    await until(lambda: cluster.pool.replicas[0].status()["state"] == "down", within=10)
+    await until(lambda: cluster.pool.replicas[0].status()["state"] == "down", within=20)
