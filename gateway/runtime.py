@@ -19,7 +19,7 @@ class Runtime:
     A reload builds another on the same `state`, and swaps. Without a `state` it has its own.
     """
 
-    def __init__(self, config: Config, state: State | None = None) -> None:
+    def __init__(self, config: Config, state: State | None = None, *, empty: bool = False) -> None:
         self.config = config
         self.state = state or State()
         self._storage = storage = self.state.storage(config)
@@ -28,30 +28,39 @@ class Runtime:
         self.transport = create_transport(config)
         self.access = Access(config.keys, self.redis, self.state.meters)
         self.cache.configure(config.cache)
-        self.models = {
-            name: Model(self.state.model(name), config, self.transport, self.cache)
-            for name in config.models
-        }
-        self.catalog = Catalog(self.models, config.aliases)
+        self.models: dict[str, Model] = {}
+        if not empty:
+            self.models.update((name, self._make_model(name)) for name in config.models)
+            self.catalog = Catalog(self.models, config.aliases)
 
     @staticmethod
     async def build(config: Config, state: State | None = None) -> "Runtime":
-        """The runtime of a config, with the models that its `discover` servers hold."""
+        """The runtime of a config, with the models that its `discover` servers hold.
+
+        It builds one model at a time, as `start` and `close` go too, so that streams keep flowing.
+        """
         state = state or State()
         await state.discovery.follow(config)
-        return Runtime(state.discovery.complete(config), state)
+        runtime = Runtime(state.discovery.complete(config), state, empty=True)
+        for name in runtime.config.models:
+            runtime.models[name] = runtime._make_model(name)
+            await asyncio.sleep(0)
+        runtime.catalog = Catalog(runtime.models, runtime.config.aliases)
+        return runtime
 
     async def start(self, known_files: Iterable[ModelFiles] = ()) -> None:
         """Begin probing and loading, which go on in the background."""
         for model in self.models.values():
             model.start(known_files)
+            await asyncio.sleep(0)
         await self._storage.start()
         is_adaptive = any(model.balance == "adaptive" for model in self.config.models.values())
         self.state.fleet.connect(self.redis, adaptive=is_adaptive)
 
     async def close(self, *, reloading: bool = False) -> None:
         """Stop probing and loading; unless `reloading`, close the state too. Requests go on."""
-        await asyncio.gather(*(model.close() for model in self.models.values()))
+        for model in self.models.values():
+            await model.close()
         await self.transport.close()
         if not reloading:
             await self.state.retain(None)
@@ -75,3 +84,6 @@ class Runtime:
             "discover": self.state.discovery.status(),
             "models": {name: model.status() for name, model in self.models.items()},
         }
+
+    def _make_model(self, name: str) -> Model:
+        return Model(self.state.model(name), self.config, self.transport, self.cache)

@@ -3,7 +3,8 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import astuple
+from dataclasses import fields
+from operator import attrgetter
 from string import punctuation
 from urllib.parse import quote
 
@@ -16,6 +17,8 @@ from gateway.routing.replica import Replica
 from gateway.routing.state import PoolState
 from gateway.routing.stats import ReplicaStats
 from gateway.routing.watchdog import Watchdog
+
+_SETTINGS = attrgetter(*(field.name for field in fields(Endpoint)))
 
 
 class ReplicaSet:
@@ -197,7 +200,7 @@ class ReplicaSet:
         health = Health(f"Replica {name} of '{self._state.name}'", stats, self._state.history)
         identity = self._identity(backend)
         if old:
-            if astuple(old.endpoint) == astuple(endpoint):
+            if _SETTINGS(old.endpoint) == _SETTINGS(endpoint):
                 endpoint = old.endpoint  # The transport keeps its connections under this key.
             if old.identity == identity:
                 health = old.health
