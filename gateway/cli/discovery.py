@@ -75,8 +75,8 @@ async def _ask(transport: Transport, url: str) -> list[str]:
             return await held_models(transport, endpoint, _TIMEOUT)
         except (ReplicaUnreachable, ReplicaTimeout, ReplicaBusy) as error:
             if error.message != last_excuse:
-                click.echo(f"Waiting for {url}: {error.message}", err=True)
+                click.echo(f"Waiting for {endpoint.url}: {error.message}", err=True)
             last_excuse = error.message
         except GatewayError as error:
-            raise click.ClickException(f"{url}: {error.message}") from None
+            raise click.ClickException(f"{endpoint.url}: {error.message}") from None
         await asyncio.sleep(_PAUSE)

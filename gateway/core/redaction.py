@@ -26,6 +26,11 @@ def redact(error: GatewayError, endpoint: Endpoint) -> None:
     error.args = (error.message,)
 
 
+def without_query(url: str) -> str:
+    """A URL as it may be shown. Its query may hold a secret."""
+    return url.partition("?")[0]
+
+
 def shorten(text: str, length: int) -> str:
     """Cuts between words, since `redact` would not know half a secret."""
     if len(text) <= length:

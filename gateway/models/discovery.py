@@ -11,7 +11,7 @@ from gateway.config.schema import Config
 from gateway.core.errors import GatewayError
 from gateway.core.http import Endpoint, Transport
 from gateway.core.parameters import Json
-from gateway.core.redaction import redact
+from gateway.core.redaction import redact, without_query
 from gateway.routing.discovery import Host, host_to_resolve, system_resolver
 from gateway.transport import create_transport
 
@@ -64,7 +64,7 @@ class Discovery:
 
     def status(self) -> list[Json]:
         return [
-            {"url": url, "models": server.models, "error": server.error}
+            {"url": without_query(url), "models": server.models, "error": server.error}
             for url, server in self._servers.items()
         ]
 
@@ -92,14 +92,16 @@ class _Server:
         errors = await asyncio.gather(*(self._list(transport, each) for each in addresses))
         error = next(filter(None, errors), None)
         if error and not self.error:
-            logger.warning("Cannot ask %s for its models: %s", self.config.url, error)
+            logger.warning(
+                "Cannot ask %s for its models: %s", without_query(self.config.url), error
+            )
         self.error = error
         if not error:
             self._lists = {address: self._lists[address] for address in addresses}
         models = sorted({name for names in self._lists.values() for name in names})
         if models == self.models:
             return False
-        logger.info("%s holds %s.", self.config.url, ", ".join(models) or "no model")
+        logger.info("%s holds %s.", without_query(self.config.url), ", ".join(models) or "no model")
         self.models = models
         return True
 

@@ -10,6 +10,7 @@ from urllib.parse import quote
 
 from gateway.config.models import ModelConfig, ReplicaConfig
 from gateway.core.http import Endpoint
+from gateway.core.redaction import without_query
 from gateway.routing.discovery import Host, Resolver, host_to_resolve
 from gateway.routing.health import Health, State
 from gateway.routing.monitor import Monitor, Pacer
@@ -182,8 +183,7 @@ class ReplicaSet:
         seen: Counter[str] = Counter()
         for backend in self._config.backends:
             host = self._hosts.get(host_to_resolve(backend))
-            # The query may hold a secret.
-            url = quote(backend.url.partition("?")[0], safe=punctuation)
+            url = quote(without_query(backend.url), safe=punctuation)
             # A name without addresses is dialled as it is, and so has a status and an error.
             for address in host.addresses if host and host.addresses else (None,):
                 name = f"{url} ({address})" if address else url

@@ -112,6 +112,13 @@ def test_any_base_url_works_and_its_query_stays_secret(gateway, model):
     assert "Hunter2" not in f"{answer.headers} {status(gateway, model)} {gateway.output}"
 
 
+def test_a_discovered_servers_query_stays_secret_too(stage):
+    url = f"{stage.start(Hosted('/v3')).url}/v3?code=Hunter2"
+    gateway = stage.gateway({"discover": [{"url": url, "headers": {"api-key": "secret"}}]})
+    assert ask(gateway, "chat", "smol").text == "Hello world"
+    assert "Hunter2" not in gateway.http.get("/admin/status").text + gateway.output
+
+
 def test_an_ollama_model_may_take_longer_to_load_than_a_probe_waits(gateway, replicas):
     assert not replicas["slow"].loaded
     assert ask(gateway, "chat", "slow").text == "Hello world"

@@ -95,6 +95,12 @@ async def test_no_post_names_a_model_to_an_unknown_server(prober):
     assert {probe.body for probe in server.probes} == {b"", b"{}"}
 
 
+async def test_a_route_that_hangs_up_on_an_empty_request_exists(prober):
+    server = ChatOnly()
+    server.route("POST", "/v1/chat/completions", lambda request: request.cut())
+    assert (await prober(server).identify()).apis == {"chat"}
+
+
 async def test_a_server_that_imitates_ollamas_page_is_not_ollama(prober):
     server = Generic()
     server.route("GET", "/api/version", lambda _: {"version": "0.7.0"})

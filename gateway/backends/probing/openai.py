@@ -12,7 +12,7 @@ from gateway.backends.failures import openai_failure
 from gateway.backends.probing.asking import Asker, Wanted, shows_route
 from gateway.core.capabilities import Capabilities, ServedTemplate
 from gateway.core.engines import ENGINES, UNKNOWN_ENGINE, Engine
-from gateway.core.errors import NoChatTemplate, ReplicaError, WrongModel
+from gateway.core.errors import NoChatTemplate, Outcome, ReplicaError, WrongModel
 from gateway.core.parameters import Json
 
 _ROUTES = {"chat": "/chat/completions", "completions": "/completions"}
@@ -139,7 +139,13 @@ async def _find_routes(asker: Asker, found: Capabilities) -> frozenset[str]:
         return frozenset(_ROUTES)
     apis, asker.refusal = set(), None
     for api, path in _ROUTES.items():
-        response = await asker.send(found.root + path, {})
+        try:
+            response = await asker.send(found.root + path, {})
+        except ReplicaError as error:
+            if error.outcome is not Outcome.FAILED or not found.match:
+                raise
+            apis.add(api)  # mlx-lm's handler fails on it, and drops the connection.
+            continue
         failure = openai_failure(response.status, bytes(response.body))
         if shows_route(response) and not isinstance(failure, NoChatTemplate):
             apis.add(api)
