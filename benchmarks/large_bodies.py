@@ -110,6 +110,9 @@ SHAPES = {
     "many parts": lambda: chat(messages=parts(600_000)),
     "many parts, rendered": lambda: chat("rendered", parts(600_000)),
     "many tools, rendered": lambda: chat("rendered", tools=tools(1024, 900)),
+    "a large schema, rendered": lambda: chat(
+        "rendered", tools=tools(1, 7000), tool_choice="required"
+    ),
     "large arguments, rendered": lambda: chat("rendered", called_with({"a": [[]] * 600_000})),
     "many fields": lambda: chat(**{f"k{n}": 1 for n in range(900_000)}),
     "a wide object": lambda: chat(extra={f"k{n}": 1 for n in range(299_000)}),
@@ -253,7 +256,7 @@ def main():
         tokenizer = write_tokenizer(folder / "tokenizer")
         models = {
             "relayed": {"backends": [f"{url}/vllm"], "balance": "prefix"},
-            "rendered": {"backends": [f"{url}/triton"], "tokenizer": tokenizer},
+            "rendered": {"backends": [f"{url}/triton"], "api": "triton", "tokenizer": tokenizer},
         }
         gateway = stack.enter_context(Gateway(folder, {"models": models}, env={}))
         gap = multiprocessing.get_context("spawn").RawValue("d")

@@ -44,6 +44,7 @@ class Budget(threading.local):
             if now > self.deadline:
                 raise OutOfTime
             checkpoint()
+            self.deadline += monotonic() - now  # The loop's turn is not the template's time.
             self._next_look = min(now + _LOOK_INTERVAL, self.deadline)
         return True
 

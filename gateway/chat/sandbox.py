@@ -17,6 +17,8 @@ from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from gateway.chat.budget import FILTER_GROWTH, METHOD_GROWTH, Budget, OutOfRoom, brace_growth
+from gateway.core.large_json import join_in_steps
+from gateway.core.memory import HEAVY
 from gateway.core.parameters import Json
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
@@ -81,7 +83,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
                 if room < 0:
                     raise OutOfRoom
                 pieces.append(piece)
-        return "".join(pieces)
+        return "".join(pieces) if budget.max_size - room < HEAVY else join_in_steps(pieces)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         kind = type(obj)

@@ -56,6 +56,8 @@ def _prefix(text: str) -> str:
 
 
 class SentinelConfig(Section):
+    """How to find Redis's master through sentinels."""
+
     master: str
     """The name under which the sentinels know the master."""
     peers: list[Annotated[str, AfterValidator(_address)]] = []
@@ -65,6 +67,8 @@ class SentinelConfig(Section):
 
 
 class RedisConfig(Section):
+    """The Redis that workers and instances share."""
+
     url: Annotated[
         SecretStr, BeforeValidator(lambda url: url or ""), AfterValidator(_redis_url)
     ] = SecretStr("")
@@ -93,6 +97,8 @@ class RedisConfig(Section):
 
 
 class CacheConfig(Section):
+    """The cache of answers, for all models."""
+
     mode: CacheMode = "deterministic"
     """`deterministic` caches temperature 0, a seed that is honoured, and pooling tasks."""
     ttl: Duration = 3600
@@ -106,6 +112,8 @@ class CacheConfig(Section):
 
 
 class ModelCacheConfig(Section):
+    """What one model's cache does differently."""
+
     mode: CacheMode | None = None
     """Overrides `cache.mode`."""
     ttl: Duration | None = None

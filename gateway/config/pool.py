@@ -8,6 +8,8 @@ from gateway.config.values import Delay, Duration, Section
 
 
 class HealthConfig(Section):
+    """How replicas are probed, and when one is taken out."""
+
     interval: Duration = 2
     """Time between two probes of a replica, and between two lookups of its host name."""
     timeout: Duration = 3
@@ -15,6 +17,8 @@ class HealthConfig(Section):
 
 
 class QueueConfig(Section):
+    """How requests wait for a replica."""
+
     size: Annotated[int, Field(ge=0)] = 1024
     """Requests that each key may have waiting for a place on a replica. More get a 429."""
     timeout: Duration = 60
@@ -24,6 +28,8 @@ class QueueConfig(Section):
 
 
 class RetryConfig(Section):
+    """How often a request may go to another replica."""
+
     budget: Annotated[float, Field(ge=0)] = 0.2
     """Retries allowed, as a share of the requests of the last 10 seconds."""
     floor: Annotated[int, Field(ge=0)] = 10

@@ -18,6 +18,8 @@ Spellings = Annotated[
 
 
 class ToolFormatConfig(Section):
+    """How a model writes a tool call."""
+
     around_all: Annotated[Spellings, Field(min_length=1)] = ["{calls}"]
     """What surrounds all the calls of an answer, such as `<calls>[{calls}]</calls>`."""
     around_each: Annotated[Spellings, Field(min_length=1)] = ["{call}"]

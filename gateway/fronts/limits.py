@@ -14,6 +14,8 @@ def check_limits(request: TextRequest, limits: Limits) -> None:
     if choices > 1:
         param = "best_of" if best_of > request.n else "n" if request.n > 1 else "prompt"
         check_limit(param, choices, limits.choices, "choices")
+        if request.fields.get("echo"):  # Each choice repeats its prompt in the answer.
+            check_limit("echo", request.size * request.n, limits.max_prompt, "max_prompt")
     if stop := request.stop:
         check_limit("stop", len(stop), limits.stop_strings, "stop_strings")
         check_limit("stop", max(map(len, stop)), limits.stop_length, "stop_length")

@@ -70,6 +70,7 @@ class HttpConnection(asyncio.Protocol):
         self._hosts = 0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        """Take a place among the worker's connections, if there is one."""
         self.transport = cast(asyncio.Transport, transport)
         self._server.connections.add(cast(Any, self))
         self._client = _address(transport.get_extra_info("peername"))
@@ -81,6 +82,7 @@ class HttpConnection(asyncio.Protocol):
             self._refuse(503, self._too_many())
 
     def connection_lost(self, exc: Exception | None) -> None:
+        """Tell the requests under way that their client has gone."""
         self._server.connections.discard(cast(Any, self))
         self._connections.discard(self)
         self._timer.cancel()
@@ -93,6 +95,7 @@ class HttpConnection(asyncio.Protocol):
         del self._parser  # It refers back to this.
 
     def data_received(self, data: bytes) -> None:
+        """Parse a small read at once, and a large one in turns with other connections."""
         if len(data) <= _SLICE and not self._unparsed:
             self._parse(data)
             return
@@ -102,6 +105,7 @@ class HttpConnection(asyncio.Protocol):
             self.transport.pause_reading()
 
     def parse_more(self) -> bool:
+        """Parse one slice of a large read. True if more is left."""
         if self._paused or self.transport.is_closing():
             return False
         piece, rest = self._unparsed[:_SLICE], self._unparsed[_SLICE:]
@@ -126,6 +130,7 @@ class HttpConnection(asyncio.Protocol):
             self.transport.resume_reading()
 
     def evict(self) -> None:
+        """Close, to make room for another connection."""
         if self._in_head or self._arriving:
             self._refuse(503, self._too_many())
         self.transport.abort()
@@ -149,9 +154,11 @@ class HttpConnection(asyncio.Protocol):
             self._refuse(*_HEAD_TOO_LARGE)
 
     def pause_writing(self) -> None:
+        """Note that the client is behind in reading."""
         self.backlog = self._loop.create_future()
 
     def resume_writing(self) -> None:
+        """Note that the client has caught up."""
         backlog, self.backlog = self.backlog, None
         if backlog is not None and not backlog.done():
             backlog.set_result(None)
@@ -167,15 +174,18 @@ class HttpConnection(asyncio.Protocol):
             self.transport.close()
 
     def on_message_begin(self) -> None:
+        """Begin a request, and the time allowed for its head."""
         self._url, self._headers, self._expects, self._in_head = b"", [], False, True
         self._hosts = 0
         if not self._exchanges:
             self._deadline = self._loop.time() + self._request_time()
 
     def on_url(self, url: bytes) -> None:
+        """Take a piece of the request's target."""
         self._url += url
 
     def on_header(self, name: bytes, value: bytes) -> None:
+        """Take one header. Trailers are ignored."""
         if self._in_head:
             name, value = name.lower(), value.rstrip(b" \t")
             self._headers.append((name, value))
@@ -189,6 +199,7 @@ class HttpConnection(asyncio.Protocol):
                 raise _Refusal(501, "The only Transfer-Encoding that is supported is chunked.")
 
     def on_headers_complete(self) -> None:
+        """Check the head, and start answering unless an earlier request comes first."""
         if self._undigested > MAX_HEAD and len(self._head()) > MAX_HEAD:
             raise _Refusal(*_HEAD_TOO_LARGE)
         self._undigested, self._in_head = 0, False
@@ -234,11 +245,13 @@ class HttpConnection(asyncio.Protocol):
             self._run(exchange)
 
     def on_body(self, data: bytes) -> None:
+        """Pass on a piece of the body."""
         self._undigested = 0
         if self._arriving:
             self._arriving.on_body(data)
 
     def on_message_complete(self) -> None:
+        """Note that the whole request has arrived."""
         self._undigested = 0
         exchange, self._arriving = self._arriving, None
         if exchange is None:
@@ -249,9 +262,11 @@ class HttpConnection(asyncio.Protocol):
             self._move_on(exchange)
 
     def common_headers(self) -> Headers:
+        """The headers of every response, such as `date`."""
         return self._server.default_headers
 
     def on_response_end(self, exchange: ClientExchange) -> None:
+        """Go on to the next request, once the rest of this one has arrived."""
         if self.transport.is_closing():
             return
         self._exchanges.popleft()

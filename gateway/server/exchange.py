@@ -115,23 +115,27 @@ class ClientExchange:
             self.task.cancel()
 
     def whole_body(self) -> bytes | None:
+        """The request's body, if all of it is here."""
         if not self.received:
             return None
         self._delivered = True
         return self._take()
 
     def cancel_on_leave(self) -> None:
+        """From now on, cancel the request's task if the client goes."""
         self._cancels = True
         if self.left and self.task:
             self.task.cancel()
 
     def respond(self, status: int, headers: Headers, body: bytes) -> None:
+        """Send a whole response."""
         self._begin(status, headers, b"content-length: %d\r\n\r\n" % len(body))
         if len(body) > _HIGH_WATER:
             self.write(b"")  # The head alone, to spare a copy of the body.
         self.end(body)
 
     def start(self, status: int, headers: Headers) -> None:
+        """Begin a streamed response."""
         if any(name == b"content-length" for name, _ in headers) or status in (204, 304):
             self._begin(status, headers, b"\r\n")
         elif self.scope["http_version"] == "1.1":
@@ -142,6 +146,7 @@ class ClientExchange:
             self._begin(status, headers, b"\r\n")
 
     def write(self, data: bytes) -> Backpressure:
+        """Send a part of the body. If the client is behind, the result tells when to go on."""
         if self._chunked and data:
             data = b"%x\r\n%b\r\n" % (len(data), data)
         if self._head:
@@ -152,6 +157,7 @@ class ClientExchange:
         return carrier.backlog
 
     def end(self, data: bytes = b"") -> None:
+        """Send the last part of the body."""
         if self.scope["method"] == "HEAD":
             data = b""
         elif self._chunked:
@@ -161,11 +167,13 @@ class ClientExchange:
         self._finish()
 
     def cut(self) -> None:
+        """End so that the client sees a broken response."""
         self.keep_alive = False
         self.received = True
         self._finish()
 
     async def receive(self) -> Message:
+        """ASGI's `receive`: the next part of the body, or the client's leaving."""
         if self.awaits_continue and not self._started:
             self.awaits_continue = False
             self.write(b"HTTP/1.1 100 Continue\r\n\r\n")
@@ -182,6 +190,7 @@ class ClientExchange:
         return {"type": "http.disconnect"}
 
     async def send(self, message: Message) -> None:
+        """ASGI's `send`."""
         if message["type"] == "http.response.start":
             headers = [(name, value) for name, value in message.get("headers", ())]
             self.start(message["status"], headers)

@@ -64,29 +64,36 @@ class AsgiWriter:
         self._watcher: asyncio.Task[None] | None = None
 
     def whole_body(self) -> bytes | None:
+        """None: under ASGI, a body always has to be received."""
         return None
 
     def cancel_on_leave(self) -> None:
+        """From now on, cancel the request's task if the client goes."""
         self._watcher = asyncio.create_task(self._watch())
 
     def respond(self, status: int, headers: Headers, body: bytes) -> None:
+        """Send a whole response."""
         self.start(status, [*headers, (b"content-length", b"%d" % len(body))])
         self.end(body)
 
     def start(self, status: int, headers: Headers) -> None:
+        """Begin a streamed response."""
         self._messages.append({"type": "http.response.start", "status": status, "headers": headers})
 
     def write(self, data: bytes) -> Backpressure:
+        """Send a part of the body. If the client is behind, the result tells when to go on."""
         self._queue(data, more=True)
         if self._unsent > _HIGH_WATER and self._backlog is None:
             self._backlog = asyncio.get_running_loop().create_future()
         return self._backlog
 
     def end(self, data: bytes = b"") -> None:
+        """Send the last part of the body."""
         self._stop_watching()
         self._queue(data, more=False)
 
     def cut(self) -> None:
+        """End so that the client sees a broken response."""
         # An ASGI server closes the connection of a response that was never ended.
         self._stop_watching()
 

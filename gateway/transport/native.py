@@ -116,17 +116,21 @@ class Connection(asyncio.Protocol):
         self._socket.abort()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        """Keep the socket that asyncio has opened."""
         self._socket = cast(asyncio.Transport, transport)
 
     def pause_writing(self) -> None:
+        """Note that the replica is behind in reading the request."""
         self._is_full = True
 
     def resume_writing(self) -> None:
+        """Go on with a large request."""
         self._is_full = False
         if self._unsent:
             asyncio.get_running_loop().call_soon(self._write_more, self._unsent)
 
     def data_received(self, data: bytes) -> None:
+        """Parse a part of the answer, and pass it to the exchange."""
         exchange = self._exchange
         if exchange is None:
             self.close()
@@ -148,6 +152,7 @@ class Connection(asyncio.Protocol):
             self._pause(backlog or _next_turn())
 
     def connection_lost(self, error: Exception | None) -> None:
+        """End the exchange, or send it again if a kept connection turned out to be stale."""
         while self._unread:
             self.data_received(b"")
         exchange, unanswered = self._exchange, self._unanswered

@@ -90,14 +90,17 @@ class ResponseReader:
             self.error = headers_too_large(self._max_headers)
 
     def on_message_begin(self) -> None:
+        """Refuse a response that no request has asked for."""
         if self.complete:
             raise ValueError("A response that nobody asked for.")
 
     def on_header(self, name: bytes, value: bytes) -> None:
+        """Take one header. Trailers are ignored."""
         if not self.has_head:
             add_header(self._headers, name, value)
 
     def on_headers_complete(self) -> None:
+        """Check the head. An interim response is skipped."""
         status, headers = self._parser.get_status_code(), self._headers
         if status < 200:
             self._headers = {}
@@ -112,6 +115,7 @@ class ResponseReader:
         self._head = status, headers
 
     def on_message_complete(self) -> None:
+        """Note the end, and whether the connection can be used again."""
         if self.has_head:
             self.complete = True
             self.reusable = self._parser.should_keep_alive()

@@ -11,6 +11,7 @@ import orjson
 from gateway.chat.syntax.guided import arguments_schema
 from gateway.core.errors import InvalidRequest, Outcome, ReplicaError
 from gateway.core.events import Finish
+from gateway.core.large_json import load_nested
 from gateway.core.parameters import Json, is_neutral
 from gateway.core.requests import TextRequest
 
@@ -24,6 +25,7 @@ GUIDE_FIELDS = (
 )
 _DEMANDING_FIELDS = frozenset({*GUIDE_FIELDS, "tools"})
 # Compiling takes quadratic time in a chain of references, and it runs on the event loop.
+_MAX_SCHEMA_SIZE = 256 * 2**10  # Compiling one stops every thread.
 _MAX_REFERENCES = 1000
 _MAX_CACHED_SCHEMA = 16 * 1024
 _MAX_QUOTED = 300
@@ -135,7 +137,7 @@ def _expected(guide: Json) -> tuple[Json | None, list[str] | None]:
     schema, choices = kinds.get("json"), kinds.get("choice")
     if isinstance(schema, str):
         try:
-            schema = orjson.loads(schema)
+            schema = load_nested(schema)
         except orjson.JSONDecodeError:
             return None, None  # The replica refuses it, or reads it in a way of its own.
     if isinstance(schema, dict) or kinds.get("json_object"):
@@ -196,6 +198,8 @@ def _compile(source: bytes) -> "Validator | str":
 def _validator(source: bytes) -> "Validator | str":
     import jsonschema_rs  # It takes 10 MB, which a gateway without such requests need not pay.
 
+    if len(source) > _MAX_SCHEMA_SIZE:
+        return f"the schema is larger than {_MAX_SCHEMA_SIZE} bytes"
     if source.count(b'"$ref"') > _MAX_REFERENCES:
         return f"the schema has more than {_MAX_REFERENCES} references"
     schema = orjson.loads(source)

@@ -140,6 +140,7 @@ def test_brackets_in_a_prompt_are_not_counted(gateway):
         (MESSAGES, {"stop_sequences": ["x" * 1025]}, "stop_length"),
         (COMPLETIONS, {"prompt": ["a"] * 3, "n": 3}, "choices"),
         (COMPLETIONS, {"best_of": 9}, "choices"),
+        (COMPLETIONS, {"prompt": "x" * 2**23, "n": 8, "echo": True}, "max_prompt"),
         (COMPLETIONS, {"prompt": None, "prompt_embeds": "AA==", "n": 9}, "choices"),
         (COMPLETIONS, {"prompt_embeds": ["AA=="] * 8}, "choices"),
         (GENERATE, {"text_input": ["a"] * 9}, "choices"),
