@@ -1,5 +1,11 @@
-"""Which replica gets a request.
+"""Which replica gets a request, and when.
 
-`pool` is the entrance. It keeps a `roster` of replicas, each with a `monitor` that probes it and a
-`health` that judges it. One of the `policies` chooses among them, and the request holds a `lease`.
+`pool` is the entrance, and `state` is what it keeps across reloads. The rest has three jobs:
+
+- Who is there: a `replica_set`, in which a `monitor` probes each replica, a `watchdog` examines a
+  silent one, and `health` judges it.
+- Who gets the request: the `selector` finds candidates, one of the `policies` chooses, and the
+  request holds a `lease`. `adaptive` goes by `load` and `prefixes`, and hears from the replicas'
+  `reports` and from its `peers`.
+- Who goes first: the `queue`, within the limits that `places` keeps over all processes.
 """

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 
 from gateway.core.engines import EngineMetrics
 from gateway.core.parameters import Json
-from gateway.routing.load import Backlog, Job, LatencyModel, ReplicaLoad
+from gateway.routing.load import Backlog, Job, LatencyModel, Loads, ReplicaLoad
 from gateway.routing.prefixes import Fingerprint, PrefixIndex
 from gateway.routing.replica import Replica
 
@@ -27,9 +27,7 @@ _CROWD_WEIGHT = 0.03  # What one more running request adds to an answer's time.
 # Processes that choose at the same moment would all take the same idle replica. So each has its
 # home replicas, and counts this many usual prefills against the others.
 _COLLISION_RISK = 2.0
-# Smaller differences of speed are noise, and smaller differences of cost are ties.
-_NOISE = 1.25
-_TIE = 1.02
+_TIE = 0.02  # Smaller differences of cost are ties.
 # The part of an unstreamed answer's time that is taken to be prefill, until streams tell.
 _PREFILL_SHARE = 0.15
 
@@ -58,15 +56,14 @@ class Adaptive:
     """One model's view of its replicas' load, caches and speed. It outlives reloads."""
 
     def __init__(self) -> None:
-        self.loads: dict[str, ReplicaLoad] = {}
         self.duration = 0.0  # Of a usual job.
         self._decode = 0.0  # From a usual stream's first token to its end.
         self._streams, self._wholes = LatencyModel(), LatencyModel()
+        self.loads = Loads(self._streams, self._wholes)
         self._index: PrefixIndex[ReplicaLoad] = PrefixIndex()
         self._looked_up: Fingerprint | None = None  # One choice asks several times.
         self._found: tuple[int, dict[ReplicaLoad, int]] = 0, {}
         self._ended = self._streams_ended = 0
-        self._mean_weight = 1.0
         self._place_among_peers = 0, 1
         self._urgent_work = 0.0  # Not of low priority, since the last allotment.
         self._urgent_use = 0.0  # How many replicas such work keeps busy with prefill.
@@ -74,12 +71,13 @@ class Adaptive:
 
     def enrol(self, replicas: Collection[Replica]) -> None:
         """Follow a change of the pool's members."""
-        names = {replica.name for replica in replicas}
-        kept = {name: load for name, load in self.loads.items() if load.jobs or name in names}
-        new = {name: ReplicaLoad(name, self._streams, self._wholes) for name in names - kept.keys()}
-        self.loads = kept | new
+        for name in self.loads.keys() - {replica.name for replica in replicas}:
+            if not self.loads[name].jobs:
+                del self.loads[name]
         weights = [replica.weight for replica in replicas if replica.weight]
-        self._mean_weight = sum(weights) / len(weights) if weights else 1.0
+        mean_weight = sum(weights) / len(weights) if weights else 1.0
+        for replica in replicas:
+            self.loads[replica.name].weight = replica.weight / mean_weight or 1.0
         self._index.resize(len(replicas))
         self.divide(*self._place_among_peers)
 
@@ -98,7 +96,7 @@ class Adaptive:
         held = {}
         for end, holders in runs:
             for load, stamp in holders.items():
-                if load.written - stamp < load.cache_size:
+                if stamp > load.cache_start and load.written - stamp < load.cache_size:
                     held[load] = end
         self._looked_up, self._found = prompt, (common, held)
         return self._found
@@ -115,37 +113,39 @@ class Adaptive:
         size, (common, held) = prompt.size, self.cached(prompt)
         rate, loads = self._prefill_rate(), self.loads
         usual_work = (self._streams if streamed else self._wholes).work
-        decode = _DECODE_WEIGHT * (self._decode if streamed else self._wholes.latency)
-        per_job = _CROWD_WEIGHT * decode + _CONTEXT_WEIGHT * rate * usual_work
+        # Costs are in bytes of work, so times are divided by the rate.
+        decode = _DECODE_WEIGHT * (self._decode if streamed else self._wholes.latency) / rate
+        per_job = _CROWD_WEIGHT * decode + _CONTEXT_WEIGHT * usual_work
         best: list[Replica] = []
-        least = math.inf
+        lowest = highest = math.inf  # Costs between these tie with the best.
         for replica in candidates:
             load = loads[replica.name]
-            backlog = load.streams if streamed else load.wholes
-            own = size - held.get(load, common) + _MIN_WORK
-            cost = _OWN_WEIGHT * rate * own
+            own = size + _MIN_WORK - held.get(load, common)
+            cost = _OWN_WEIGHT * own
             if jobs := load.jobs + load.foreign:
-                work = load.streams.remaining(now) + _CONTEXT_WEIGHT * load.size
-                work += _STALL_WEIGHT * jobs * own + load.foreign_waiting * usual_work
-                if plans:
-                    work += plans.get(load, 0)
-                busy = rate * work + per_job * jobs + load.streams.overdue(now)
+                busy = jobs * (per_job + _STALL_WEIGHT * own) + _CONTEXT_WEIGHT * load.size
+                if load.streams.jobs:
+                    busy += load.streams.remaining(now) + load.streams.overdue(now) / rate
                 if load.wholes.jobs:
-                    busy += max(load.prefill_ends - now, 0) + load.wholes.delay * load.wholes.work
+                    prefill = load.prefill_ends - now if load.prefill_ends > now else 0
+                    busy += (prefill + load.wholes.delay * load.wholes.work) / rate
+                if load.foreign_waiting:
+                    busy += load.foreign_waiting * usual_work
                 if load.low_jobs:
                     busy += decode * min(load.allowance / (1.01 - load.allowance), _MAX_STRETCH)
-                cost += busy * self._mean_weight / replica.weight
+                if load in plans:
+                    busy += plans[load]
+                cost += busy / load.weight
             if not load.is_home and 2 * own > size:
-                cost += _COLLISION_RISK * rate * usual_work
-            if (slowness := backlog.slowness / _NOISE) > 1:
-                cost = (cost + decode) * slowness - decode
+                cost += _COLLISION_RISK * usual_work
+            backlog = load.streams if streamed else load.wholes
+            if backlog.handicap != 1:
+                cost = (cost + decode) * backlog.handicap - decode
                 backlog.age(len(loads))
-            elif (slowness := backlog.slowness * _NOISE) < 1:
-                cost = (cost + decode) * slowness - decode
-            margin = abs(cost) * (_TIE - 1)
-            if cost + margin < least:
-                best, least = [replica], cost
-            elif cost - margin <= least:
+            if cost < lowest:
+                margin = abs(cost) * _TIE
+                best, lowest, highest = [replica], cost - margin, cost + margin
+            elif cost <= highest:
                 best.append(replica)
         return best
 
@@ -162,14 +162,16 @@ class Adaptive:
         backlog = load.streams if streamed else load.wholes
         if not backlog.jobs:
             return True
-        if backlog.delay * backlog.remaining(now) > self._patience(backlog):
+        wait = backlog.delay * backlog.remaining(now)
+        if wait > _MIN_PATIENCE and wait > self._patience(backlog):
             backlog.caution = _MEMORY
             return False
         beyond = len(backlog.jobs) - 2 * backlog.depth
         if low or backlog.caution:
             return beyond < _CAUTIOUS_WINDOW
-        doublings = min((now - backlog.busy_since) / _WINDOW_DOUBLES, 30)
-        return beyond < _WINDOW or beyond < _WINDOW * 2**doublings
+        if beyond < _WINDOW:
+            return True
+        return math.log2(beyond / _WINDOW) < (now - backlog.busy_since) / _WINDOW_DOUBLES
 
     def recheck_after(self) -> float:
         """How soon a saturated replica may have room, without any news from it."""
@@ -184,6 +186,7 @@ class Adaptive:
     def place(
         self, load: ReplicaLoad, prompt: Fingerprint, streamed: bool, low: bool, now: float
     ) -> Job:
+        """Count a request that has just been sent, and remember its prefix."""
         work = self._uncached(load, prompt) + _MIN_WORK
         backlog = load.streams if streamed else load.wholes
         job = Job(load, backlog, prompt.size, work, low, now)
@@ -211,6 +214,7 @@ class Adaptive:
         job.backlog.learn(job, latency)
 
     def end(self, job: Job, answered: bool, now: float) -> None:
+        """The job has left its replica, with a whole answer or without."""
         load = job.load
         load.jobs -= 1
         load.low_jobs -= job.low
@@ -265,6 +269,7 @@ class Adaptive:
             load.allowance = min(max(rank - kept, 0.0), 1.0)
 
     def status(self, replica: Replica, now: float) -> Json:
+        """A replica's load, for the operator."""
         load = self.loads[replica.name]
         streams, wholes = load.streams, load.wholes
         backlog = streams if self._streams.samples >= self._wholes.samples else wholes
@@ -294,7 +299,7 @@ class Adaptive:
         # Some servers send a stream in one piece.
         flows = backlog.model is self._streams and self._decode > _FLOWING * self._streams.latency
         share = _STREAM_PATIENCE if flows else _WHOLE_PATIENCE
-        return max(share * backlog.baseline * backlog.model.latency, _MIN_PATIENCE)
+        return share * backlog.baseline * backlog.model.latency
 
     def _occupancy(self, backlog: Backlog, work: int) -> float:
         """For how long a job keeps the replica from others."""

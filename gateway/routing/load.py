@@ -17,6 +17,8 @@ _MAX_SURPRISE = 4.0
 _PRIOR = 1.0
 # Samples of a replica that is passed over lose half their weight in this many rounds of the pool.
 _STALE_ROUNDS = 16
+# Smaller differences of speed are taken for noise.
+_NOISE = 1.25
 _TINY = 1e-9
 
 
@@ -84,6 +86,7 @@ class Backlog:
         "caution",
         "delay",
         "depth",
+        "handicap",
         "jobs",
         "model",
         "slowness",
@@ -96,6 +99,7 @@ class Backlog:
         self.work = 0
         self.busy_since = 0.0
         self.slowness = 1.0  # Its latency with nothing ahead, as a multiple of the pool's.
+        self.handicap = 1.0  # The same, less what may be noise.
         # The same, but quick to rise: slower answers must not be mistaken for queueing.
         self.baseline = 1.0
         self.delay = 0.0  # Seconds of waiting for each byte of work ahead.
@@ -118,6 +122,7 @@ class Backlog:
         return late if late > 0 and self.jobs else 0.0
 
     def add(self, job: Job) -> None:
+        """Take a job that has just been sent, and note in it what it has ahead."""
         job.depth, job.ahead = len(self.jobs), self.remaining(job.sent)
         self.jobs[job] = None
         self.work += job.work
@@ -126,6 +131,7 @@ class Backlog:
             self._start(job, job.sent)
 
     def remove(self, job: Job, now: float) -> None:
+        """Take out a job that has had its first output, or has ended without."""
         was_head = job is next(iter(self.jobs))
         del self.jobs[job]
         self.work -= job.work
@@ -156,7 +162,7 @@ class Backlog:
         self._sampled_at = model.samples
 
     def age(self, replicas: int) -> None:
-        """Let a replica that was once slow drift back to average, so that it is tried again."""
+        """Let old samples fade, so that a replica that was once slow is tried again."""
         if self.model.samples - self._sampled_at > _STALE_ROUNDS * replicas:
             self._sampled_at = self.model.samples
             self._observed /= 2
@@ -166,6 +172,7 @@ class Backlog:
     def _judge_speed(self) -> None:
         prior = _PRIOR * self.model.latency
         self.slowness = (self._observed + prior) / (self._expected + prior)
+        self.handicap = min(max(self.slowness / _NOISE, 1), self.slowness * _NOISE)
 
     def _start(self, job: Job, now: float) -> None:
         self._head_work = job.work
@@ -179,6 +186,7 @@ class ReplicaLoad:
     __slots__ = (
         "allowance",
         "cache_size",
+        "cache_start",
         "demand",
         "foreign",
         "foreign_waiting",
@@ -191,12 +199,14 @@ class ReplicaLoad:
         "prefill_ends",
         "size",
         "streams",
+        "weight",
         "wholes",
         "written",
     )
 
     def __init__(self, name: str, streams: LatencyModel, wholes: LatencyModel) -> None:
         self.name = name
+        self.weight = 1.0  # As a multiple of the pool's mean.
         self.streams = Backlog(streams)
         self.wholes = Backlog(wholes)
         self.jobs = self.low_jobs = 0
@@ -204,6 +214,7 @@ class ReplicaLoad:
         self.size = 0  # Of the jobs' prompts, which fill its KV cache.
         self.prefill_ends = 0.0  # A guess, for unstreamed jobs, whose prefill cannot be seen.
         self.written = 0.0  # All work so far: the clock by which its cache forgets.
+        self.cache_start = 0.0  # What was written up to then has gone with a restart.
 
         self.is_home = True  # Whether this process has the first claim on it.
 
@@ -218,4 +229,19 @@ class ReplicaLoad:
 
     @property
     def pending(self) -> int:
+        """How many jobs have had no output yet."""
         return len(self.streams.jobs) + len(self.wholes.jobs)
+
+    def forget_cache(self) -> None:
+        """Call when the replica has gone down."""
+        self.cache_start = self.written
+
+
+class Loads(dict[str, ReplicaLoad]):
+    """By replica name. One that has left may still be asked for, by requests from before."""
+
+    def __init__(self, streams: LatencyModel, wholes: LatencyModel) -> None:
+        self._models = streams, wholes
+
+    def __missing__(self, name: str) -> ReplicaLoad:
+        return self.setdefault(name, ReplicaLoad(name, *self._models))

@@ -11,7 +11,7 @@ import itertools
 import logging
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakValueDictionary
@@ -48,11 +48,12 @@ class Ledger:
         self.on_room = on_room
         self._model = model
         self._peers = peers
-        peers.ledgers[model] = self
+        peers.enter(model, self)
 
     def place(
         self, load: ReplicaLoad, prompt: Fingerprint, stream: bool, low: bool, now: float
     ) -> Job:
+        """See `Adaptive.place`."""
         job = self.adaptive.place(load, prompt, stream, low, now)
         if self._peers.company:
             facts = (self._model, load.name, prompt.size, prompt.hashes, stream, low)
@@ -60,11 +61,13 @@ class Ledger:
         return job
 
     def begin(self, job: Job, now: float) -> None:
+        """See `Adaptive.begin`."""
         self.adaptive.begin(job, now - job.sent, now)
         if self._peers.company:
             self._peers.tell(job, _BEGAN, now - job.sent)
 
     def end(self, job: Job, answered: bool, now: float) -> None:
+        """See `Adaptive.end`."""
         self.adaptive.end(job, answered, now)
         if self._peers.company:
             self._peers.tell(job, _ENDED, answered)
@@ -91,7 +94,7 @@ class Peers:
     """This process's end of the stream, for all its models. It outlives reloads."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self.ledgers: WeakValueDictionary[str, Ledger] = WeakValueDictionary()
+        self._ledgers: WeakValueDictionary[str, Ledger] = WeakValueDictionary()
         self.company = False  # Whether another process has been heard. Until then nothing is sent.
         self._clock = clock
         self._id = secrets.token_hex(8)
@@ -108,6 +111,11 @@ class Peers:
         """The other processes that have had requests lately."""
         return len(self._peers)
 
+    def enter(self, model: str, ledger: Ledger) -> None:
+        """Pass the model's news to this ledger, for as long as it lives."""
+        self._ledgers[model] = ledger
+        self._divide([ledger])
+
     def connect(self, redis: RedisLink | None) -> None:
         """Follow the stream on this Redis from now on, or on none."""
         if redis is not self._redis:
@@ -118,12 +126,14 @@ class Peers:
             self._forget(silence=-1)
 
     async def close(self) -> None:
+        """Stop following the stream."""
         reader = self._reader
         self.connect(None)
         if reader:
             await asyncio.wait([reader])
 
     def tell(self, job: Job, event: int, facts: object) -> None:
+        """Send one event of a job soon."""
         if event == _PLACED:
             self._jobs[job] = next(self._numbers)
         number = self._jobs.pop(job, None) if event == _ENDED else self._jobs.get(job)
@@ -140,11 +150,11 @@ class Peers:
             return
         self.company = True
         if entry.get("hello"):
-            self._send()
+            self._send()  # So that it knows it has company.
         now = self._clock()
         if (peer := self._peers.get(sender)) is None:
             peer = self._peers[sender] = _Peer()
-            self._divide()
+            self._divide(self._ledgers.values())
         peer.heard = now
         eased = {self._replay(peer, number, event, facts, now) for number, event, facts in news}
         if "jobs" in entry:
@@ -159,7 +169,7 @@ class Peers:
         """Returns the ledger in which the event may have made room."""
         if event == _PLACED:
             model, replica, size, hashes, stream, low = facts
-            if (known := self.ledgers.get(model)) and (load := known.adaptive.loads.get(replica)):
+            if (known := self._ledgers.get(model)) and (load := known.adaptive.loads.get(replica)):
                 prompt = Fingerprint(size, hashes)
                 peer.jobs[number] = known, known.adaptive.place(load, prompt, stream, low, now)
             return None
@@ -194,11 +204,11 @@ class Peers:
                 del self._peers[name]
                 for ledger, job in peer.jobs.values():
                     ledger.adaptive.end(job, False, now)
-                self._divide()
+                self._divide(self._ledgers.values())
 
-    def _divide(self) -> None:
+    def _divide(self, ledgers: Iterable[Ledger]) -> None:
         position = sum(name < self._id for name in self._peers)
-        for ledger in self.ledgers.values():
+        for ledger in ledgers:
             ledger.adaptive.divide(position, len(self._peers) + 1)
 
     async def _keep_reading(self, redis: RedisLink) -> None:

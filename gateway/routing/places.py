@@ -84,6 +84,7 @@ class Places:
         return False
 
     def take(self) -> None:
+        """Take a place, which `confirm` must then confirm."""
         self.used += 1
         self._registry.hold(self)
 
@@ -95,14 +96,17 @@ class Places:
         return not others or used + others <= limit
 
     def give_back(self) -> None:
+        """Give a place back, confirmed or not."""
         self.used -= 1
         self._registry.report(self)
 
     def note_others(self, others: int) -> None:
+        """Believe for a moment that so many places are held or owed elsewhere."""
         self._others = others
         self._others_until = time.monotonic() + self._registry.validity
 
     def wake(self) -> None:
+        """Serve the queues that found no room."""
         queues, self.queues = self.queues, set()
         for queue in queues:
             queue.serve()
@@ -126,20 +130,24 @@ class PlaceRegistry:
 
     @property
     def is_shared(self) -> bool:
+        """Whether places must be confirmed by Redis now."""
         return self.redis is not None and self.redis.up
 
     def hold(self, places: Places) -> None:
+        """Keep renewing this count in Redis, until it is zero."""
         self._held.add(places)
         if self._renewal is None:
             self._renewal = asyncio.get_running_loop().call_later(_RENEWAL, self._renew)
 
     def watch(self, places: Places) -> None:
+        """Soon ask Redis again whether there is room, and stand in line for it."""
         if self.is_shared:
             self._watched.add(places)
             if self._poller is None or self._poller.done():
                 self._poller = asyncio.create_task(self._poll())
 
     def report(self, places: Places) -> None:
+        """Tell Redis the count, without waiting."""
         if not places.used:
             self._held.discard(places)
         if self.redis and self.redis.up:

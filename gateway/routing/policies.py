@@ -13,7 +13,6 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from hashlib import blake2b
-from itertools import accumulate
 
 from gateway.routing.adaptive import Adaptive, Plans
 from gateway.routing.queue import Wait
@@ -23,6 +22,7 @@ SMALL_POOL = 32
 _SHORTLIST = 8
 # How many replicas a shortlist may pass over before the pool looks at all of them.
 _MAX_SKIPPED = 64
+_COPIES = 8  # Of each replica, in the lists that shortlists are cut from.
 
 # Credits closer than this are equal, so that rounding does not reorder the turns.
 _ROUNDING = 1e-6
@@ -31,7 +31,6 @@ _ROUNDING = 1e-6
 # a few requests, without which a nearly idle pool would scatter its conversations.
 _LOAD_FACTOR = 1.25
 _LOAD_SLACK = 2
-_RING_POINTS = 8
 
 Usable = Callable[[Replica], bool]
 
@@ -41,6 +40,7 @@ class Policy(ABC):
 
     def __init__(self, replicas: Sequence[Replica]) -> None:
         self._replicas = replicas
+        self._credits = _Credits()
 
     @abstractmethod
     def choose(
@@ -51,14 +51,18 @@ class Policy(ABC):
     def shortlist(self, request: RoutingRequest, usable: Usable) -> list[Replica]:
         """A few usable replicas of a large pool: by default, drawn at random by weight."""
         for _ in range(_MAX_SKIPPED // _SHORTLIST):
-            drawn = random.choices(self._replicas, cum_weights=self._cumulative, k=_SHORTLIST)
-            if found := list(filter(usable, drawn)):
+            start = int(random.random() * (len(self._deck) - _SHORTLIST))
+            if found := list(filter(usable, self._deck[start : start + _SHORTLIST])):
                 return found
         return []
 
     @cached_property
-    def _cumulative(self) -> list[float]:
-        return list(accumulate(replica.weight for replica in self._replicas))
+    def _deck(self) -> list[Replica]:
+        """The replicas, repeated by weight and shuffled, so that a slice is a random sample."""
+        rotation = _Rotation(self._replicas)
+        deck = [rotation.advance() for _ in range(_COPIES * len(self._replicas))]
+        random.shuffle(deck)
+        return deck + deck[:_SHORTLIST]
 
 
 class _Credits:
@@ -106,10 +110,6 @@ class _Rotation:
 class RoundRobin(Policy):
     """Each replica in turn, exactly by weight."""
 
-    def __init__(self, replicas: Sequence[Replica]) -> None:
-        super().__init__(replicas)
-        self._credits = _Credits()
-
     def choose(
         self, candidates: Sequence[Replica], request: RoutingRequest, now: float, plans: Plans
     ) -> Replica:
@@ -134,10 +134,6 @@ class RoundRobin(Policy):
 
 class LeastBusy(Policy):
     """The fewest requests in flight for its weight. Equals take turns."""
-
-    def __init__(self, replicas: Sequence[Replica]) -> None:
-        super().__init__(replicas)
-        self._credits = _Credits()
 
     def choose(
         self, candidates: Sequence[Replica], request: RoutingRequest, now: float, plans: Plans
@@ -187,7 +183,7 @@ class Prefix(Policy):
         ring = {
             _draw(bytes([point]), replica.name): replica
             for replica in self._replicas
-            for point in range(_RING_POINTS)
+            for point in range(_COPIES)
         }
         points = sorted(ring)
         owners = [ring[point] for point in points]
@@ -200,7 +196,6 @@ class Soonest(Policy):
     def __init__(self, replicas: Sequence[Replica], adaptive: Adaptive) -> None:
         super().__init__(replicas)
         self._adaptive = adaptive
-        self._credits = _Credits()
         self._by_name = {replica.name: replica for replica in replicas}
 
     def choose(
@@ -210,22 +205,34 @@ class Soonest(Policy):
         low = request.caller.priority == "low"
         if low:
             adaptive.allot(self._replicas, now)
+            # If it can use none of the replicas that are allotted, it may not starve for that.
+            low = any(self._is_allotted(replica, request) for replica in self._replicas)
+        if low:
             candidates = [r for r in candidates if adaptive.loads[r.name].allowance]
         best = adaptive.best(candidates, prompt, stream, now, plans)
-        if ready := [replica for replica in best if adaptive.has_room(replica, stream, low, now)]:
-            return self._credits.take_turn(ready)
-        others = [replica for replica in candidates if adaptive.has_room(replica, stream, low, now)]
-        if not others:
+        if best and adaptive.has_room(chosen := self._credits.take_turn(best), stream, low, now):
+            return chosen
+        ready = [replica for replica in candidates if adaptive.has_room(replica, stream, low, now)]
+        if not ready:
             return Wait.SATURATED
-        if low:  # What counts for it is that no capacity goes unused.
-            return self._credits.take_turn(adaptive.best(others, prompt, stream, now, plans))
-        adaptive.plan(best[0], prompt, plans)
+        # Low priority takes any room, so that no capacity goes unused.
+        if ready := ready if low else [replica for replica in best if replica in ready]:
+            return self._credits.take_turn(adaptive.best(ready, prompt, stream, now, plans))
+        adaptive.plan(chosen, prompt, plans)
         return Wait.UNSUITED
 
     def shortlist(self, request: RoutingRequest, usable: Usable) -> list[Replica]:
         _, held = self._adaptive.cached(request.fingerprint())
         holders = (self._by_name.get(load.name) for load in held)
         return [r for r in holders if r and usable(r)] + super().shortlist(request, usable)
+
+    def _is_allotted(self, replica: Replica, request: RoutingRequest) -> bool:
+        return (
+            self._adaptive.loads[replica.name].allowance > 0
+            and replica.health.healthy
+            and replica not in request.tried
+            and request.accepts(replica)
+        )
 
 
 def _draw(key: bytes, name: str) -> float:

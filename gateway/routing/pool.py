@@ -2,7 +2,7 @@
 
 import asyncio
 import sys
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 from gateway.config.models import ModelConfig, ReplicaConfig
@@ -16,12 +16,11 @@ from gateway.routing.discovery import Resolver, system_resolver
 from gateway.routing.health import State
 from gateway.routing.lease import Lease
 from gateway.routing.monitor import Monitor
-from gateway.routing.places import Places
-from gateway.routing.policies import SMALL_POOL, make_policy
 from gateway.routing.queue import Wait, Waiter
 from gateway.routing.replica import Replica, RoutingRequest
 from gateway.routing.replica_set import ReplicaSet
 from gateway.routing.reports import ReportingProber, ReportPoller
+from gateway.routing.selector import Selector
 from gateway.routing.state import PoolState
 from gateway.routing.watchdog import Examiner
 
@@ -29,7 +28,6 @@ __all__ = ["Lease", "Pool", "Replica", "RoutingRequest"]
 
 _ERRORS_SHOWN = 5
 _RETRY_AFTER = 5
-_RECHECK = 0.25
 _PROBE_PATIENCE = 1.0
 # Under `adaptive` a key's short prompts overtake its long ones, which lose at most this multiple
 # of their own prefill time, and this share of the queue's timeout.
@@ -70,50 +68,40 @@ class Pool:
         self._make_prober = make_prober
         self._make_examiner = make_examiner
         self.clock = state.clock
-        self._limit = config.max_concurrency or sys.maxsize
-        self._total_limit = config.max_total_concurrency
         self._is_adaptive = config.balance == "adaptive"
         self._queue = state.queue
         self._closed = False
-        self._kinds: list[Replica] | None = None
         self._seen: dict[Replica, tuple[State, Capabilities | None]] = {}
         self._probers: dict[Replica, ReportingProber] = {}
         self._reports = ReportPoller(
             state.ledger.adaptive,
-            lambda: self._weighted,
+            lambda: self._selector.weighted,
             self._read_metrics,
             lambda: 1 + len(state.fleet.peers),
         )
         self._replicas: ReplicaSet = ReplicaSet(
-            state,
-            config,
-            resolver,
-            self._make_monitor,
-            self._reset_policies,
+            state, config, resolver, self._make_monitor, self._on_membership
         )
-        self._reset_policies()
+        self._selector: Selector = Selector(state, config, self.replicas)
 
     @property
     def replicas(self) -> Sequence[Replica]:
+        """All of them, whatever their weight and health."""
         return self._replicas.replicas
 
     @property
     def kinds(self) -> Sequence[Replica]:
         """One replica for each different `Capabilities`. Weight 0 has no say, unless all have."""
-        if self._kinds is None:
-            self._kinds = []
-            for replica in self._weighted or self.replicas:
-                known = replica.capabilities
-                if known and all(known != other.capabilities for other in self._kinds):
-                    self._kinds.append(replica)
-        return self._kinds
+        return self._selector.kinds
 
     @property
     def queued(self) -> int:
+        """How many requests wait, under this config or an earlier one."""
         return len(self._queue)
 
     @property
     def has_healthy(self) -> bool:
+        """Whether some replica is fit to take requests."""
         return any(
             replica.weight and replica.health.healthy for replica in self._current().replicas
         )
@@ -121,7 +109,9 @@ class Pool:
     async def start(self) -> None:
         """Begin resolving and probing. Returns when every new replica has had its first probe."""
         self._state.pools.append(self)
-        self._reset_policies()
+        self._on_membership()
+        adaptive = self._state.ledger.adaptive
+        self._queue.recheck_after = adaptive.recheck_after if self._is_adaptive else None
         await self._replicas.start()
         if self._is_adaptive and not self._closed:
             self._reports.want(once=True)
@@ -138,7 +128,7 @@ class Pool:
     def try_acquire(self, request: RoutingRequest) -> Lease | None:
         """A place on a replica, if one can be had without waiting for it or for Redis."""
         pool = self._current() if self._closed else self
-        is_limited = pool._total_limit or request.caller.max_concurrency
+        is_limited = pool._config.max_total_concurrency or request.caller.max_concurrency
         if self._queue or (is_limited and self._state.fleet.places.is_shared):
             return None
         lease = pool._place(request, {})
@@ -161,7 +151,7 @@ class Pool:
 
     def has_other(self, request: RoutingRequest) -> bool:
         """Whether a replica is left to try, even one that is full or looks down."""
-        return any(self._current()._eligible(request))
+        return any(self._current()._selector.eligible(request))
 
     async def is_worth_waiting(self, request: RoutingRequest, suspect: Replica | None) -> bool:
         """Whether a request that has run out of replicas should wait for one to come back.
@@ -173,7 +163,7 @@ class Pool:
             return False
         if suspect and _is_up(suspect):
             await pool._replicas.passes_probe(suspect, _PROBE_PATIENCE)
-        return not any(map(_is_up, self._current()._weighted))
+        return not any(map(_is_up, self._current()._selector.weighted))
 
     async def rest(self, seconds: float) -> None:
         """Wait between two rounds of periodic work; longer while a large gateway is idle."""
@@ -190,9 +180,11 @@ class Pool:
     def refuse_if_stuck(self, request: RoutingRequest) -> None:
         """Raise `Unavailable` if the most promising replica would only keep the request waiting."""
         pool, now = self._current(), self.clock()
-        if any(replica.health.admits(now) for replica in pool._eligible(request)):
+        if any(replica.health.admits(now) for replica in pool._selector.eligible(request)):
             return
-        best = min((replica.health.state for replica in pool._eligible(request)), default=None)
+        best = min(
+            (replica.health.state for replica in pool._selector.eligible(request)), default=None
+        )
         if best in (State.SUSPECT, State.STALLED, State.FROZEN):
             raise pool._unavailable()
 
@@ -211,6 +203,7 @@ class Pool:
         return moved or self._state.budget.spend(pool._config.retry, self.clock())
 
     def status(self) -> Json:
+        """What `/admin/status` shows of the queue and the replicas."""
         adaptive, now = self._state.ledger.adaptive, self.clock()
         return {
             "balance": self._config.balance,
@@ -234,85 +227,10 @@ class Pool:
                     return pool
         return self
 
-    def _eligible(self, request: RoutingRequest) -> Iterator[Replica]:
-        tried = {replica.name for replica in request.tried}
-        for replica in self._weighted:
-            health = replica.health
-            # After a failure, an error now is better than a wait at a frozen replica.
-            if tried and (replica.name in tried or health.state is State.FROZEN):
-                continue
-            if health.capabilities is not None and request.accepts(replica):
-                yield replica
-
-    def _candidates(self, request: RoutingRequest, now: float) -> list[Replica]:
-        candidates = list(self._eligible(request))
-        for replica in candidates:
-            if not replica.health.healthy:
-                candidates = _most_promising(candidates, now, bool(request.tried))
-                break
-        if self._limit == sys.maxsize and not self._total_limit:
-            return candidates
-        return list(filter(self._has_room, candidates))
-
-    def _shortlist(self, request: RoutingRequest, now: float) -> list[Replica]:
-        """A few candidates from a large pool, or none if they are hard to find."""
-        tried = {replica.name for replica in request.tried}
-        is_limited = self._limit != sys.maxsize or self._total_limit
-
-        def usable(replica: Replica) -> bool:
-            health = replica.health
-            return (
-                (health.healthy or (not tried and health.admits(now)))
-                and replica.name not in tried
-                and (not is_limited or self._has_room(replica))
-                and request.accepts(replica)
-            )
-
-        found = (self._retry_policy if tried else self._policy).shortlist(request, usable)
-        if self._queue and (self._is_adaptive or not found):
-            found += [r for r in self._state.freed if r in self._members and usable(r)]
-        return found
-
-    def _has_room(self, replica: Replica) -> bool:
-        return replica.in_flight < self._limit and (
-            not self._total_limit or self._places[replica].has_room(self._total_limit, self._queue)
-        )
-
     def _place(self, request: RoutingRequest, plans: Plans) -> Lease | Wait:
-        """Choose a replica and take a place on it, or say why not."""
-        state, now, caller = self._state, self.clock(), request.caller
-        limits: tuple[tuple[Places, int], ...] = ()
-        if caller.max_concurrency:
-            places = state.fleet.places[f"key {caller.name}"]
-            if not places.has_room(caller.max_concurrency, self._queue):
-                return Wait.KEY
-            limits = ((places, caller.max_concurrency),)
-        policy = self._retry_policy if request.tried else self._policy
-        while True:
-            candidates = self._shortlist(request, now) if self._is_large else None
-            if not (candidates := candidates or self._candidates(request, now)):
-                return Wait.FULL
-            replica = policy.choose(candidates, request, now, plans)
-            if isinstance(replica, Wait):
-                return replica
-            before = replica.health.state
-            replica.health.review(now)
-            if replica.health.state is before:
-                break
-        if not request.tried:
-            state.budget.count_request(now)
-        lease = Lease(replica, request, state)
-        if self._total_limit:
-            limits += ((self._places[replica], self._total_limit),)
-        lease.places = limits
-        for places, _ in limits:
-            places.take()
-        if self._is_adaptive:
-            load, low = state.ledger.adaptive.loads[replica.name], caller.priority == "low"
-            lease.job = state.ledger.place(load, request.fingerprint(), request.streams, low, now)
-            if not self._closed:
-                self._reports.want()
-        return lease
+        if self._is_adaptive and not self._closed:
+            self._reports.want()
+        return self._selector.place(request, plans)
 
     def _attempt(self, stay: _Stay, plans: Plans) -> Lease | Wait:
         """One try for a waiting request. Raises `Unavailable` if there is nothing to wait for."""
@@ -325,17 +243,14 @@ class Pool:
         if isinstance(outcome, Lease) or outcome in (Wait.KEY, Wait.UNSUITED):
             return outcome
         if pool.has_other(request):
-            return outcome if pool._suits_all(request) else Wait.UNSUITED
-        if not pool._closed and any(r.health.state is State.STARTING for r in pool._weighted):
+            return outcome if pool._selector.suits_all(request) else Wait.UNSUITED
+        if not pool._closed and any(
+            r.health.state is State.STARTING for r in pool._selector.weighted
+        ):
             return Wait.UNSUITED
         if pool._hold(stay):
             return Wait.OUTAGE
         raise pool._unavailable()
-
-    def _suits_all(self, request: RoutingRequest) -> bool:
-        """Whether a request that finds no room proves that others would find none."""
-        replicas = self.kinds if self._is_large else self._weighted
-        return not request.tried and all(request.accepts(r) for r in replicas if r.capabilities)
 
     def _may_hold(self, request: RoutingRequest) -> bool:
         wait = self._config.queue.wait_for_replica
@@ -344,7 +259,7 @@ class Pool:
     def _hold(self, stay: _Stay) -> bool:
         """Whether the request is to wait for a replica to come up. Raises if it waited in vain."""
         request = stay.request
-        if any(map(_is_up, self._weighted)):
+        if any(map(_is_up, self._selector.weighted)):
             stay.is_held = False
             return False
         refused = self.kinds and not any(map(request.accepts, self.kinds))
@@ -385,25 +300,12 @@ class Pool:
             retry_after=_RETRY_AFTER,
         )
 
-    def _reset_policies(self) -> None:
-        """Call when the replicas have changed."""
-        state, adaptive = self._state, self._state.ledger.adaptive
-        self._weighted = [replica for replica in self.replicas if replica.weight]
-        self._members = set(self._weighted)
-        self._is_large = len(self._weighted) > SMALL_POOL
-        self._kinds = None
-        self._seen = {r: seen for r, seen in self._seen.items() if r in self._members}
-        self._probers = {r: made for r, made in self._probers.items() if r in self._members}
-        self._policy = make_policy(self._config.balance, self._weighted, adaptive)
-        # Retries take turns of their own, so that first attempts keep their exact order.
-        self._retry_policy = make_policy(self._config.balance, self._weighted, adaptive)
-        limited = self._weighted if self._total_limit else []
-        self._places = {r: state.fleet.places[f"replica {self.name} {r.name}"] for r in limited}
+    def _on_membership(self) -> None:
+        self._selector = selector = Selector(self._state, self._config, self.replicas)
+        self._seen = {r: seen for r, seen in self._seen.items() if r in selector.members}
+        self._probers = {r: made for r, made in self._probers.items() if r in selector.members}
         if self._is_adaptive:
-            adaptive.enrol(self.replicas)
-        self._queue.recheck_after = (
-            adaptive.recheck_after if self._is_adaptive else lambda: _RECHECK
-        )
+            self._state.ledger.adaptive.enrol(self.replicas)
 
     async def _read_metrics(self, replica: Replica) -> EngineMetrics | None:
         prober, known = self._probers.get(replica), replica.capabilities
@@ -423,7 +325,10 @@ class Pool:
     def _on_probed(self, replica: Replica) -> None:
         seen = replica.health.state, replica.capabilities
         if seen != self._seen.get(replica):
-            self._seen[replica], self._kinds = seen, None
+            self._seen[replica] = seen
+            self._selector.forget_kinds()
+            if self._is_adaptive and replica.health.state is State.DOWN:
+                self._state.ledger.adaptive.loads[replica.name].forget_cache()
             self._queue.serve()
         if replica.health.state in (State.STALLED, State.FROZEN):
             now = self.clock()
@@ -437,7 +342,7 @@ class Pool:
         if lease.has_fallback and lease.has_fallback():
             return True
         now = self.clock()
-        return any(replica.health.admits(now) for replica in self._eligible(lease.request))
+        return any(replica.health.admits(now) for replica in self._selector.eligible(lease.request))
 
 
 async def _confirm(lease: Lease) -> bool:
@@ -456,17 +361,6 @@ async def _confirm(lease: Lease) -> bool:
 
 def _is_up(replica: Replica) -> bool:
     return replica.capabilities is not None and replica.health.state not in _ABSENT
-
-
-def _most_promising(replicas: list[Replica], now: float, retry: bool) -> list[Replica]:
-    admitting = [replica for replica in replicas if replica.health.admits(now)]
-    if retry:
-        # A request that has failed once is spared the risk of a trial.
-        admitting = [replica for replica in admitting if replica.health.healthy] or admitting
-    if admitting:
-        return admitting
-    best = min(replica.health.state for replica in replicas)
-    return [replica for replica in replicas if replica.health.state is best]
 
 
 def _model_of(config: ModelConfig) -> tuple[object, ...]:

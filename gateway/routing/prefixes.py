@@ -32,7 +32,7 @@ def _block_ends() -> Iterator[int]:
     """Short blocks at first, so that short chats have some. Longer ones keep the cost down."""
     end = 0
     while end < _MAX_HASHED:
-        end += max(64, min(end // 3, 2048), end // 32)
+        end += max(64, min(end // 2, 2048), end // 32)
         yield end
 
 

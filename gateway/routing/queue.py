@@ -20,6 +20,7 @@ _LEVELS = {"high": 1, "normal": 2, "low": 3}  # Retries have waited once already
 _MAX_PASSED = 16
 # A key's work is its prompts' bytes, plus this many for each second that it holds a place.
 _BYTES_A_SECOND = 2000
+_RECHECK = 0.25
 
 
 class Wait(enum.Enum):
@@ -70,7 +71,7 @@ class Queue:
 
     def __init__(self, model: str, clock: Callable[[], float]) -> None:
         # How soon a place may come free without anybody's saying so.
-        self.recheck_after: Callable[[], float] = lambda: 1.0
+        self.recheck_after: Callable[[], float] | None = None
         self.outage_began: float | None = None  # Set while requests wait for a replica to be up.
         self._model = model
         self._clock = clock
@@ -88,9 +89,11 @@ class Queue:
 
     @property
     def in_outage(self) -> bool:
+        """Whether its requests wait because no replica is up."""
         return self.outage_began is not None
 
     def by_priority(self) -> dict[str, int]:
+        """How many requests of each priority wait."""
         counts = dict.fromkeys(_LEVELS, 0)
         for lane in self._lanes.values():
             counts[lane.waiters[0].priority] += len(lane.waiters)
@@ -138,8 +141,8 @@ class Queue:
             elif reason is not None:
                 del lanes[lane]
         if self._length and self._recheck is None:
-            loop = asyncio.get_running_loop()
-            self._recheck = loop.call_later(self.recheck_after(), self._serve_again)
+            pause = self.recheck_after() if self.recheck_after else _RECHECK
+            self._recheck = asyncio.get_running_loop().call_later(pause, self._serve_again)
 
     def charge(self, key: str, seconds: float) -> None:
         """Count the time for which a key's request held its place."""

@@ -9,7 +9,7 @@ from statistics import mean
 import pytest
 
 from gateway.core.engines import EngineMetrics
-from gateway.core.errors import Outcome
+from gateway.core.errors import Outcome, ReplicaUnreachable
 from tests.routing.simulation import Ask, Key, cluster_of, label, now, simulated
 
 CHAT, OTHER, BATCH = Key("chat"), Key("other"), Key("batch", "low")
@@ -251,3 +251,32 @@ async def test_what_was_learned_outlives_a_reload_and_no_job_leaks():
     assert {(load["requests"], load["pending"]) for load in site.cluster.column("load")} == {(0, 0)}
     await site.ask(opening + "More.")
     assert site.went[-1] == site.went[0]
+
+
+@simulated
+async def test_the_old_pool_serves_while_a_reload_drops_its_replica():
+    site = await site_of(Engine())
+    successor = site.cluster.build("b", balance="adaptive")
+    await successor.start()
+    await site.ask()
+    assert site.split() == {"a": 1}
+
+
+@simulated
+async def test_a_restarted_replica_is_not_credited_with_its_old_cache():
+    site, prompt = await site_of(Engine()), fresh()
+    await site.ask(prompt)
+    adaptive = site.cluster.state.ledger.adaptive
+    assert adaptive.cached(Ask(prompt=prompt).fingerprint())[1]
+    site.cluster.servers["a"].fault = ReplicaUnreachable("Connection refused.")
+    await asyncio.sleep(3)
+    assert not adaptive.cached(Ask(prompt=prompt).fingerprint())[1]
+
+
+@simulated
+async def test_low_priority_that_needs_a_replica_kept_for_others_still_gets_it():
+    cluster = await cluster_of("abcd", balance="adaptive")
+    for lease in cluster.hold(3, only="a"):
+        lease.produced()
+    assert label(cluster.pool.try_acquire(Ask(caller=BATCH)).replica) != "a"
+    assert label(cluster.pool.try_acquire(Ask(caller=BATCH, only="a")).replica) == "a"

@@ -71,7 +71,7 @@ def test_each_replica_is_credited_with_what_it_was_sent():
     index.add(completion(TEXT[:300]).hashes, "short", 2)
     _, runs = index.find(completion(TEXT).hashes)
     assert [holders for _, holders in runs] == [{"long": 1, "short": 2}, {"long": 1}]
-    assert runs[0][0] == 256
+    assert runs[0][0] == 288
 
 
 def test_memory_is_bounded_and_what_is_in_use_stays():
