@@ -23,7 +23,7 @@ class Runtime:
         self.config = config
         self.state = state or State()
         self._storage = storage = self.state.storage(config)
-        self.redis, self.cache = storage.redis, storage.cache
+        self.redis, self.cache, self.responses = storage.redis, storage.cache, storage.responses
         # This can fail, so it comes before anything in the state changes.
         self.transport = create_transport(config)
         self.access = Access(config.keys, self.redis, self.state.meters)
@@ -53,7 +53,7 @@ class Runtime:
         for model in self.models.values():
             model.start(known_files)
             await asyncio.sleep(0)
-        await self._storage.start()
+        await self._storage.start(self.config)
         is_adaptive = any(model.balance == "adaptive" for model in self.config.models.values())
         self.state.fleet.connect(self.redis, adaptive=is_adaptive)
 

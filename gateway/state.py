@@ -8,6 +8,7 @@ from gateway.cache import Cache
 from gateway.config.cache import RedisConfig
 from gateway.config.schema import Config
 from gateway.core.memory import MemoryBudget
+from gateway.fronts.responses.records import LocalRecords, Records, RedisRecords
 from gateway.models.discovery import Discovery
 from gateway.models.model import ModelState
 from gateway.observe.metrics import Metrics
@@ -22,9 +23,11 @@ class Storage:
     config: RedisConfig
     redis: RedisLink
     cache: Cache
+    responses: Records
     started: bool = False
 
-    async def start(self) -> None:
+    async def start(self, config: Config) -> None:
+        await self.responses.start(config)
         if not self.started:
             self.started = True
             await self.redis.start()
@@ -32,6 +35,7 @@ class Storage:
     async def close(self) -> None:
         await self.cache.close()  # First, since the link still has to send its last writes.
         await self.redis.close()
+        await self.responses.close()
 
 
 class State:
@@ -61,7 +65,11 @@ class State:
             if storage.config == config.redis:
                 return storage
         redis = RedisLink(config.redis)
-        storage = Storage(config.redis, redis, Cache(config.cache, redis, self.run_folder))
+        responses = (
+            RedisRecords(config.redis) if redis.configured else LocalRecords(self.run_folder)
+        )
+        cache = Cache(config.cache, redis, self.run_folder)
+        storage = Storage(config.redis, redis, cache, responses)
         self._storages.append(storage)
         return storage
 

@@ -93,6 +93,15 @@ class TlsConfig(Section):
     """Its private key, without a passphrase. Default: in `cert_file`."""
 
 
+class ResponsesConfig(Section):
+    """What the Responses API keeps between requests."""
+
+    store: bool = False
+    """Keep responses and their prompts, for `previous_response_id` and item references."""
+    ttl: Duration = 86_400
+    """How long a response is kept."""
+
+
 def _with_a_share(shares: dict[str, float]) -> dict[str, float]:
     if not any(shares.values()):
         raise ValueError("expected a model with a weight above 0")
@@ -120,6 +129,7 @@ class Config(Section):
     tls: TlsConfig = TlsConfig()
     redis: RedisConfig = RedisConfig()
     cache: CacheConfig = CacheConfig()
+    responses: ResponsesConfig = ResponsesConfig()
     limits: Limits = Limits()
     log: LogConfig = LogConfig()
     tracing: TracingConfig = TracingConfig()

@@ -1,9 +1,10 @@
 """What each path does. A module lists its `ROUTES`; `route` runs one for a `call`."""
 
-from gateway.routes import audio, models, operations, tasks, text, triton
+from gateway.routes import audio, models, operations, responses, tasks, text, triton
 
 ROUTES = (
     *text.ROUTES,
+    *responses.ROUTES,
     *tasks.ROUTES,
     *audio.ROUTES,
     *models.ROUTES,

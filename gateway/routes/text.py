@@ -9,7 +9,7 @@ from gateway.core.events import Backpressure, Event, Finish, Usage
 from gateway.core.parameters import Json
 from gateway.core.reply import collect
 from gateway.core.requests import TextRequest
-from gateway.fronts import chat, completions, messages, responses
+from gateway.fronts import chat, completions, messages
 from gateway.fronts.base import Encoder, Front
 from gateway.pipeline.text import TextOperation
 from gateway.routes.call import STREAM_HEADERS, HttpCall
@@ -155,6 +155,5 @@ ROUTES = (
     _route("chat", "/chat/completions", chat.FRONT),
     _route("completions", "/completions", completions.FRONT),
     Route("completions", for_one_model("/completions"), _complete_in_path),
-    _route("responses", "/responses", responses.FRONT),
     _route("messages", "/messages", messages.FRONT),
 )

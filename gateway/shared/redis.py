@@ -38,8 +38,10 @@ COMMANDS: dict[str, tuple[Argument, ...]] = {
     "UNLINK": (),
     # A key has one type at a time, so each group leaves none behind.
     "HSET": ("f", ""),
+    "HGET": ("f",),
+    "HINCRBY": ("n", 0),
     "HGETALL": (),
-    "HDEL": ("f",),
+    "HDEL": ("f", "n"),
     "XADD": ("*", "f", ""),
     "XREAD": (),  # Its key does not come first.
     "PEXPIRE": (0,),

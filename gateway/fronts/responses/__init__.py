@@ -1,4 +1,4 @@
-"""OpenAI's Responses API, without stored state: `/v1/responses`."""
+"""OpenAI's Responses API: `/v1/responses`, with or without stored responses."""
 
 from gateway.core.parameters import Json
 from gateway.core.requests import TextRequest
@@ -14,4 +14,5 @@ def _decode(body: Json) -> tuple[TextRequest, Encoder]:
     return request, ResponsesEncoder(body, toolbox)
 
 
+# For a request that has no use for the store.
 FRONT = Front(_decode, error_body)

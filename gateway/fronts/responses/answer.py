@@ -23,6 +23,7 @@ _ECHOED = (
     "instructions",
     "max_output_tokens",
     "metadata",
+    "previous_response_id",
     "reasoning",
     "temperature",
     "text",
@@ -48,6 +49,7 @@ _OWN_NAMES = {
 
 
 def error_body(error: GatewayError) -> Json:
+    """OpenAI's error, with `param` as this API names it."""
     body = openai.error_body(error)
     if error.param:
         body["error"]["param"] = _OWN_NAMES.get(error.param.partition("[")[0], error.param)
@@ -55,8 +57,13 @@ def error_body(error: GatewayError) -> Json:
 
 
 class ResponsesEncoder(BlockEncoder):
-    def __init__(self, body: Json, toolbox: Toolbox) -> None:
+    """Writes one response. With `store`, it says that it is stored, until `unstored` is called."""
+
+    def __init__(self, body: Json, toolbox: Toolbox, store: bool = False) -> None:
         super().__init__()
+        self.response: Json | None = None  # Once it has ended without an error.
+        self._store = store
+        self._last = b""  # The event that holds that response.
         self._body = body
         self._toolbox = toolbox
         self._id = os.urandom(12).hex()
@@ -68,8 +75,19 @@ class ResponsesEncoder(BlockEncoder):
         self._place: Json = {}
         self._delta_head = b""
 
+    def unstored(self, ending: bytes) -> bytes:
+        """What `whole` or `finish` returned, for a response that could not be stored after all."""
+        assert self.response is not None
+        self.response["store"] = False
+        if not self._started:
+            return orjson.dumps(self.response)
+        self._sequence -= 1
+        start = ending.removesuffix(self._last)
+        return start + self._event(f"response.{self.response['status']}", response=self.response)
+
     def _whole(self) -> bytes:
-        return orjson.dumps(self._ended())
+        self.response = self._ended()
+        return orjson.dumps(self.response)
 
     def _begin(self) -> bytes:
         return self._event("response.created", response=self._response()) + self._ping()
@@ -132,12 +150,15 @@ class ResponsesEncoder(BlockEncoder):
         return rest + self._event(f"{name}.done", **self._place, **done)
 
     def _end(self) -> bytes:
-        response = self._ended()
-        return self._event(f"response.{response['status']}", response=response)
+        self.response = response = self._ended()
+        self._last = self._event(f"response.{response['status']}", response=response)
+        return self._last
 
     def _error(self, error: GatewayError) -> bytes:
         failure = {"code": _error_code(error), "message": error.message}
-        response = self._response(status="failed", error=failure, output=self._output())
+        response = self._response(
+            status="failed", error=failure, output=self._output(), store=False
+        )
         return self._event("response.failed", response=response)
 
     def _event(self, kind: str, /, **fields: object) -> bytes:
@@ -157,7 +178,7 @@ class ResponsesEncoder(BlockEncoder):
             "incomplete_details": None,
             "output": [],
             "usage": None,
-            "store": False,
+            "store": self._store,
             "tools": self._toolbox.offered,
             "tool_choice": body.get("tool_choice") or "auto",
             "parallel_tool_calls": body.get("parallel_tool_calls") is not False,

@@ -185,5 +185,11 @@ class _Create(TypedDict, total=False):
     stream: bool | None
 
 
+class _Storing(TypedDict, total=False):
+    previous_response_id: str | None
+    store: bool | None
+
+
 CREATE = Shape(_Create)
+STORING = Shape(_Storing)
 READ = frozenset(_Create.__annotations__)
