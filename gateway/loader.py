@@ -1,13 +1,14 @@
 """Loads a config, and holds it to what only the other parts can judge."""
 
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 
-from gateway.chat.files import ModelFiles, ModelFilesError, load_model_files
 from gateway.config.faults import KeyPath
 from gateway.config.loading import load_config
 from gateway.config.models import ModelConfig
 from gateway.config.schema import Config
+from gateway.models.files import ModelFiles, ModelFilesError, ModelFolder, load_model_files
 from gateway.observe.observer import TracingUnavailable, check_tracing
 
 
@@ -18,7 +19,8 @@ class Loader:
     """
 
     def __init__(self) -> None:
-        self.files: list[ModelFiles] = []  # Those of the config that was loaded last.
+        # Those of the config that was loaded last. While they are held, its models share them.
+        self._files: list[ModelFiles] = []
 
     def load(self, path: Path) -> Config:
         """Blocks. Raises `ConfigError`."""
@@ -29,18 +31,21 @@ class Loader:
             check_tracing(config.tracing)
         except TracingUnavailable as error:
             yield ("tracing", "endpoint"), str(error)
-        files: list[ModelFiles] = []
+        folders = functools.cache(ModelFolder)
+        files: dict[object, ModelFiles] = {}
         for name, model in config.models.items():
             local = _without_hub_files(model)
-            if not (local.tokenizer or local.chat_template):
+            origin = (local.tokenizer, local.tokenizer_revision)
+            use = (origin, local.chat_template, local.control_tokens)
+            if use in files or not (local.tokenizer or local.chat_template):
                 continue
             try:
-                files.append(load_model_files(local, config.limits, previous=files + self.files))
+                files[use] = load_model_files(local, config.limits, None, folders(*origin))
             except ModelFilesError as error:
                 is_template = str(error).startswith("chat_template") or not local.tokenizer
                 setting = "chat_template" if is_template else "tokenizer"
                 yield ("models", name, setting), str(error).removeprefix(f"{setting}: ")
-        self.files = files
+        self._files = list(files.values())
 
 
 def _without_hub_files(model: ModelConfig) -> ModelConfig:

@@ -1,13 +1,12 @@
 """All that is built from one config."""
 
 import asyncio
-from collections.abc import Iterable
 
 from gateway.access import Access
-from gateway.chat.files import ModelFiles
 from gateway.config.schema import Config
 from gateway.core.parameters import Json
 from gateway.models.catalog import Catalog
+from gateway.models.loading import FileLoader
 from gateway.models.model import Model
 from gateway.state import State
 from gateway.transport import create_transport
@@ -28,6 +27,7 @@ class Runtime:
         self.transport = create_transport(config)
         self.access = Access(config.keys, self.redis, self.state.meters)
         self.cache.configure(config.cache)
+        self._files = FileLoader(config.limits)
         self.models: dict[str, Model] = {}
         if not empty:
             self.models.update((name, self._make_model(name)) for name in config.models)
@@ -48,10 +48,10 @@ class Runtime:
         runtime.catalog = Catalog(runtime.models, runtime.config.aliases)
         return runtime
 
-    async def start(self, known_files: Iterable[ModelFiles] = ()) -> None:
+    async def start(self) -> None:
         """Begin probing and loading, which go on in the background."""
         for model in self.models.values():
-            model.start(known_files)
+            model.start()
             await asyncio.sleep(0)
         await self._storage.start(self.config)
         is_adaptive = any(model.balance == "adaptive" for model in self.config.models.values())
@@ -86,4 +86,4 @@ class Runtime:
         }
 
     def _make_model(self, name: str) -> Model:
-        return Model(self.state.model(name), self.config, self.transport, self.cache)
+        return Model(self.state.model(name), self.config, self.transport, self._files, self.cache)

@@ -61,7 +61,7 @@ class Service:
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         self.runtime = await Runtime.build(self.config, self._state)
-        await self.runtime.start(self._loader.files)
+        await self.runtime.start()
         await self.observer.start()
         self.observer.configure(self.runtime.config)
         tasks = [asyncio.create_task(self._keep_discovering())]
@@ -117,7 +117,7 @@ class Service:
         self._was_probed = self._was_probed or old.probed
         new = await Runtime.build(config, self._state)
         try:
-            await new.start(self._loader.files)
+            await new.start()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(new.until_loaded(), _LOADING_PATIENCE)
         finally:

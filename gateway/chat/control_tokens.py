@@ -2,11 +2,10 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import orjson
 
-from gateway.chat.tokenizer import Tokenizer
 from gateway.chat.traits import Sampler, sample_text, shared_length
 from gateway.core.errors import InvalidRequest
 from gateway.core.parameters import Json
@@ -21,6 +20,16 @@ _TAG = re.compile(r"</?[A-Za-z][\w:]*>")
 _ZERO_WIDTH_SPACE = "\u200b"
 # Their text is the operator's or the model's own.
 _TRUSTED_ROLES = ("system", "developer", "assistant")
+
+
+class Vocabulary(Protocol):
+    """What a template needs of the model's tokenizer."""
+
+    added_tokens: dict[str, bool]  # With whether each is special.
+
+    def token_id(self, token: str) -> int | None: ...
+
+    def encode(self, text: str) -> list[int]: ...
 
 
 def find_markers(
@@ -86,7 +95,7 @@ def end_of_turn(sampler: Sampler, markers: frozenset[str]) -> str | None:
 class MarkerGuard:
     """Breaks up, or refuses, the markers in text that comes from users and tools."""
 
-    def __init__(self, markers: frozenset[str], reject: bool, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, markers: frozenset[str], reject: bool, tokenizer: Vocabulary | None) -> None:
         self._reject = reject
         self._markers = sorted(markers, key=lambda marker: (-len(marker), marker))
         self._initials = tuple({marker[0] for marker in markers})

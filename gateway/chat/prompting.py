@@ -2,8 +2,8 @@
 
 import re
 from dataclasses import dataclass
+from typing import Protocol
 
-from gateway.chat.files import ModelFiles
 from gateway.chat.fitting import Fitter
 from gateway.chat.syntax import Plan, detect_syntax
 from gateway.chat.template import ChatTemplate
@@ -14,6 +14,22 @@ from gateway.core.parameters import Json
 
 # For a template that spells its BOS out, and comes without the files that would name it.
 _USUAL_BOS = ("<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>", "<｜begin▁of▁sentence｜>")
+
+
+class ModelTokens(Protocol):
+    """The tokens that begin a model's text and end it, as its files name them."""
+
+    @property
+    def bos_token(self) -> str | None: ...
+
+    @property
+    def adds_bos(self) -> bool | None: ...
+
+    @property
+    def end_tokens(self) -> tuple[str, ...]: ...
+
+    @property
+    def end_token_ids(self) -> tuple[int, ...]: ...
 
 
 @dataclass(slots=True)
@@ -42,7 +58,7 @@ class Prompter:
     """Makes the prompts of one model. Immutable, so threads and models share it."""
 
     def __init__(
-        self, files: ModelFiles, template: ChatTemplate, tool_format: str | ToolFormatConfig
+        self, files: ModelTokens, template: ChatTemplate, tool_format: str | ToolFormatConfig
     ) -> None:
         self._files = files
         self._template = template

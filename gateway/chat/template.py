@@ -12,10 +12,15 @@ from jinja2 import Template, TemplateSyntaxError, nodes
 
 from gateway.chat import repairs
 from gateway.chat.budget import OutOfRoom, OutOfTime
-from gateway.chat.control_tokens import MarkerGuard, end_of_turn, find_markers, turn_frames
+from gateway.chat.control_tokens import (
+    MarkerGuard,
+    Vocabulary,
+    end_of_turn,
+    find_markers,
+    turn_frames,
+)
 from gateway.chat.messages import normalise
 from gateway.chat.sandbox import Refusal, Sandbox
-from gateway.chat.tokenizer import Tokenizer
 from gateway.chat.traits import (
     SAMPLE_TOOL,
     Sampler,
@@ -85,7 +90,7 @@ class ChatTemplate:
         *,
         limits: Limits = _DEFAULT_LIMITS,
         control_tokens: Literal["escape", "allow", "reject"] = "escape",
-        tokenizer: Tokenizer | None = None,
+        tokenizer: Vocabulary | None = None,
         added_tokens: Mapping[str, bool] | None = None,
         clock: Callable[[], datetime] = datetime.now,
         repair: bool = True,
@@ -281,7 +286,7 @@ class ChatTemplate:
     def _find_markers(
         self,
         variants: list[_Variant],
-        tokenizer: Tokenizer | None,
+        tokenizer: Vocabulary | None,
         added_tokens: Mapping[str, bool],
     ) -> frozenset[str]:
         texts = [text for name, text in self.special_tokens.items() if name in self.source]

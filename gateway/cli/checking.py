@@ -9,11 +9,11 @@ from pathlib import Path
 import click
 
 from gateway.access.keys import revocations
-from gateway.chat.files import ModelFilesError
 from gateway.cli.live import check_live
 from gateway.cli.report import Finding, api_names, special_markers, template_source
 from gateway.config.schema import Config
 from gateway.core.capabilities import Capabilities
+from gateway.models.files import ModelFilesError
 from gateway.models.model import Model
 from gateway.runtime import Runtime
 from gateway.shared.redis import RedisLink, RedisUnavailable

@@ -118,6 +118,8 @@ class ModelConfig(Section):
     """Its name on the replicas. Default: the name here, or the only model that a replica has."""
     tokenizer: Annotated[str, AfterValidator(_hub_id_or_folder)] | None = None
     """A Hugging Face id or a folder: gives the chat template, special tokens and token counts."""
+    tokenizer_revision: Annotated[str, Field(min_length=1)] = "main"
+    """The branch, tag or commit of a `tokenizer` on the hub."""
     chat_template: RelativePath | None = None
     """A Jinja file that overrides the tokenizer's template."""
     tool_format: str | ToolFormatConfig = "auto"

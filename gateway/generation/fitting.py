@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from gateway.backends.screening import refusal
 from gateway.chat.guiding import Demands
 from gateway.chat.prompting import ChatPrompt
-from gateway.chat.tokenizer import Tokenizer
 from gateway.core.backend import Backend, BackendRequest
 from gateway.core.errors import ContextOverflow, InvalidRequest
 from gateway.core.parameters import Prompt
 from gateway.core.requests import TextRequest
 from gateway.models.model import Model
+from gateway.models.tokenizer import Tokenizer
 
 BYTES_A_TOKEN = 3  # A cautious guess, for when there is no tokenizer.
 

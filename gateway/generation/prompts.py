@@ -1,11 +1,11 @@
 """Rewrites a completion's prompts for a raw route: token ids as text, and `suffix` as a prompt."""
 
 from gateway.backends.screening import refusal
-from gateway.chat.files import ModelFiles
 from gateway.core.backend import Backend, Templating
 from gateway.core.errors import Unsupported
 from gateway.core.requests import TextRequest
 from gateway.generation.fitting import PreparedRequest
+from gateway.models.files import ModelFiles
 
 
 def for_raw_route(request: TextRequest, files: ModelFiles | None, backend: Backend) -> TextRequest:

@@ -12,9 +12,7 @@ from gateway.backends import BACKENDS
 from gateway.backends.probing import ReplicaProber
 from gateway.backends.probing.examiner import ReplicaExaminer
 from gateway.cache import Cache
-from gateway.chat.files import ModelFiles, ModelFilesError, load_model_files
 from gateway.chat.prompting import Prompter
-from gateway.chat.tokenizer import Tokenizer
 from gateway.config.schema import Config
 from gateway.core.backend import Backend
 from gateway.core.capabilities import Capabilities, ServedTemplate
@@ -22,6 +20,9 @@ from gateway.core.concurrency import off_loop
 from gateway.core.errors import Unavailable
 from gateway.core.http import Transport
 from gateway.core.parameters import ADAPTER_FIELDS, Json
+from gateway.models.files import ModelFiles, ModelFilesError
+from gateway.models.loading import FileLoader
+from gateway.models.tokenizer import Tokenizer
 from gateway.routing.pool import Pool, Replica
 from gateway.routing.state import Fleet, PoolState
 
@@ -39,7 +40,7 @@ class ModelState:
     def __init__(self, name: str, fleet: Fleet | None = None) -> None:
         self.name = name
         self.pool = PoolState(name, fleet)
-        self.tokenizer: str | None = None  # The setting that the files were loaded by.
+        self.origin: tuple[str | None, str] | None = None  # The files' tokenizer and revision.
         self.files: ModelFiles | None = None
         self.prompter: Prompter | None = None
         self.served: ServedTemplate | None = None
@@ -49,7 +50,12 @@ class Model:
     """A model under one config. It probes its replicas and loads its files in the background."""
 
     def __init__(
-        self, state: ModelState, whole: Config, transport: Transport, cache: Cache
+        self,
+        state: ModelState,
+        whole: Config,
+        transport: Transport,
+        loader: FileLoader,
+        cache: Cache,
     ) -> None:
         self.name = name = state.name
         self.config = config = whole.models[name]
@@ -81,10 +87,10 @@ class Model:
         self._served: ServedTemplate | None = None
         self._tasks: list[asyncio.Task[None]] = []
         self._background: set[asyncio.Task[None]] = set()
-        self._known_files: list[ModelFiles] = []
+        self._loader = loader
         # They start on demand, and end when the last request lets go of the model.
         self._threads = ThreadPoolExecutor(_RENDERING_THREADS, "render")
-        if state.files and state.tokenizer == config.tokenizer:
+        if state.files and state.origin == (config.tokenizer, config.tokenizer_revision):
             # Until its own files are loaded, which may take a download, it serves with these.
             self._served = state.served
             self._adopt(state.files, state.prompter)
@@ -97,9 +103,8 @@ class Model:
     def files_are_local(self) -> bool:
         return not self.config.tokenizer or Path(self.config.tokenizer).is_absolute()
 
-    def start(self, known_files: Iterable[ModelFiles] = ()) -> None:
-        """A tokenizer among `known_files` is shared instead of being loaded again."""
-        self._known_files = list(known_files)
+    def start(self) -> None:
+        """Begin probing and loading."""
         self._tasks = [asyncio.create_task(work) for work in (self._probe(), self._keep_loaded())]
 
     async def close(self) -> None:
@@ -137,10 +142,10 @@ class Model:
     async def load(self, *, offline: bool = False) -> None:
         """Raises `ModelFilesError`."""
         served = self._template_to_adopt() or self._served
-        self._adopt(*await asyncio.to_thread(self._read_files, served, offline))
-        self._served, self.error, self._known_files = served, None, []
+        self._adopt(*await self._loader.load(self.config, served, offline))
+        self._served, self.error = served, None
         state = self._state
-        state.tokenizer, state.served = self.config.tokenizer, served
+        state.origin, state.served = (self.config.tokenizer, self.config.tokenizer_revision), served
         state.files, state.prompter = self.files, self.prompter
         self.loaded.set()
 
@@ -246,16 +251,6 @@ class Model:
             return None
         templates = [t for replica in self.pool.replicas if (t := _needed_template(replica))]
         return templates[0] if templates and self._served not in templates else None
-
-    def _read_files(
-        self, served: ServedTemplate | None, offline: bool
-    ) -> tuple[ModelFiles, Prompter | None]:
-        previous = [self.files, *self._known_files] if self.files else self._known_files
-        files = load_model_files(
-            self.config, self.limits, served, offline=offline, previous=previous
-        )
-        template = files.template
-        return files, Prompter(files, template, self.config.tool_format) if template else None
 
     def _adopt(self, files: ModelFiles, prompter: Prompter | None) -> None:
         self.files, self.prompter = files, prompter

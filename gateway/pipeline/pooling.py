@@ -10,7 +10,6 @@ from gateway.backends.pooling import EncoderFiles, pooling_backend
 from gateway.cache import CacheControl
 from gateway.cache.model import InputKey
 from gateway.cache.results import pack, result_keys, unpack
-from gateway.chat.tokenizer import Tokenizer
 from gateway.config.models import ModelConfig
 from gateway.core.access_log import AccessLog
 from gateway.core.capabilities import Capabilities
@@ -27,6 +26,7 @@ from gateway.core.pooling import PoolingBackend, PoolingPlan, PoolingRequest, Re
 from gateway.core.stats import GenerationStats
 from gateway.fronts import pooling
 from gateway.models.catalog import Target
+from gateway.models.tokenizer import Tokenizer
 from gateway.pipeline.fields import POOLING_FIELDS, apply_settings, estimate_tokens
 from gateway.pipeline.lifecycle import Execute, Operation
 from gateway.upstream.attempt import Attempt

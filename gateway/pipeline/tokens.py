@@ -9,7 +9,6 @@ from gateway.backends.documents import WRONG_SHAPE, parse
 from gateway.backends.tokens import Post, TokenRoutes, token_routes
 from gateway.chat.prompting import Prompter
 from gateway.chat.repairs import for_unseen_template
-from gateway.chat.tokenizer import Tokenizer
 from gateway.config.models import ModelConfig
 from gateway.config.schema import Limits
 from gateway.core.capabilities import Capabilities
@@ -27,6 +26,7 @@ from gateway.core.tokens import Tokenized, Tokenizing
 from gateway.fronts.limits import check_limits
 from gateway.models.catalog import Target
 from gateway.models.model import Model
+from gateway.models.tokenizer import Tokenizer
 from gateway.pipeline.lifecycle import Operation
 from gateway.pipeline.text import settle
 from gateway.upstream.attempt import Attempt

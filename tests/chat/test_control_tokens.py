@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway.chat.template import ChatTemplate
-from gateway.chat.tokenizer import Tokenizer
 from gateway.core.errors import InvalidRequest
+from gateway.models.tokenizer import Tokenizer
 from tests.chat.templates import (
     IMAGE,
     PARTS_TURN,

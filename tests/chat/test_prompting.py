@@ -3,13 +3,13 @@ import json
 import pytest
 
 from gateway.backends.completions import CompletionsBackend
-from gateway.chat.files import load_model_files
 from gateway.chat.prompting import Prompter
 from gateway.config.models import ModelConfig
 from gateway.config.schema import Limits
 from gateway.core.backend import BackendRequest
 from gateway.core.capabilities import Capabilities
 from gateway.core.errors import InvalidRequest
+from gateway.models.files import load_model_files
 from tests.chat.templates import TOOL, TURN, calling, looping, result, user
 from tests.support.tokenizer import (
     BOS,

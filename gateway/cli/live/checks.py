@@ -11,7 +11,6 @@ from dataclasses import dataclass
 
 import orjson
 
-from gateway.chat.files import ModelFilesError, load_model_files
 from gateway.chat.prompting import Prompter
 from gateway.cli.live.subject import Answer, Subject
 from gateway.cli.report import Finding, special_markers
@@ -19,6 +18,7 @@ from gateway.core.errors import GatewayError, InvalidRequest
 from gateway.core.parameters import Json
 from gateway.core.pooling import Task
 from gateway.generation.fitting import count_prompt
+from gateway.models.files import ModelFilesError, load_model_files
 
 _SAMPLE = "The quick brown fox: café 🦊 你好"
 _REPEAT = f"Repeat this exactly: {_SAMPLE}"
@@ -206,12 +206,9 @@ def _own_prompts(subject: Subject, fields: Json) -> dict[str, str]:
         sources["the server's"] = {"chat_template": None, "tokenizer": None}
     prompts = {}
     for owner, settings in sources.items():
-        config, known = (
-            model.config.model_copy(update=settings),
-            [model.files] if model.files else [],
-        )
+        config = model.config.model_copy(update=settings)
         try:
-            files = load_model_files(config, model.limits, served, previous=known)
+            files = load_model_files(config, model.limits, served)
             if files.template:
                 prompts[owner] = Prompter(files, files.template, "auto").prompt(fields).text
         except (ModelFilesError, InvalidRequest):

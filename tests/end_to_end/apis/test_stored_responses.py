@@ -130,8 +130,9 @@ def test_another_key_finds_nothing(sdk, gateways, one):
             attempt(made.id)
     with pytest.raises(openai.NotFoundError):
         bob.create(model="m", input=[{"id": made.output[0].id}])
-    with pytest.raises(openai.BadRequestError, match="previous_response_not_found"):
+    with pytest.raises(openai.BadRequestError, match="not stored for this key") as refusal:
         bob.create(model="m", input="?", previous_response_id=made.id)
+    assert refusal.value.code == "previous_response_not_found"
     assert one.retrieve(made.id) == made
 
 

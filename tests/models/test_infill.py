@@ -2,7 +2,7 @@
 
 import pytest
 
-from gateway.chat.infill import find_infill
+from gateway.models.infill import find_infill
 
 
 def infill(tokens):

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from gateway.chat.tokenizer import Tokenizer
+from gateway.models.tokenizer import Tokenizer
 
 _ZERO_WIDTH_SPACE = "\u200b"
 # Models spell the same names in many ways, such as <fim_prefix>, <|fim_prefix|> and <fim-prefix>,

@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from gateway.chat.hub import ModelFilesError, read_model_folder
+from gateway.models.hub import ModelFilesError, read_model_folder
 
 TOKEN = "hf_made_up_for_this_test"
 SMALL_FILES = {
@@ -35,6 +35,12 @@ class Handler(BaseHTTPRequestHandler):
         if name not in hub.models:
             return self.answer(404, b"{}", {"x-error-code": "RepoNotFound"})
         files = hub.models[name]
+        revision = rest.split("/")[1] if "/" in rest else "main"
+        tags = {key.partition("@")[2]: v for key, v in hub.models.items() if f"{name}@" in key}
+        if revision not in ("main", digest(files)):
+            files = (tags | {digest(tagged): tagged for tagged in tags.values()}).get(revision)
+        if files is None:
+            return self.answer(404, b"{}", {"x-error-code": "RevisionNotFound"})
         if rest.startswith("resolve/"):
             if name in hub.gated:
                 return self.answer(403, b"{}", {"x-error-code": "GatedRepo"})
@@ -86,7 +92,11 @@ def read(hub, tmp_path_factory):
             patch.setenv("HF_TOKEN", TOKEN)
             patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
             assert process.submit(os.getenv, "HF_TOKEN").result() == TOKEN
-        yield lambda name, offline=False: process.submit(read_model_folder, name, offline).result()
+
+        def read(name, offline=False, revision="main"):
+            return process.submit(read_model_folder, name, revision, offline).result()
+
+        yield read
 
 
 def test_only_the_small_files_are_downloaded_with_the_token(hub, read):
@@ -100,6 +110,17 @@ def test_a_new_revision_is_noticed(hub, read):
     for source in (b"old", b"new"):
         hub.models["org/changing"] = {"chat_template.jinja": source}
         assert read("org/changing") == {"chat_template.jinja": source}
+
+
+def test_a_revision_can_be_named(hub, read, tmp_path):
+    old = {"chat_template.jinja": b"old"}
+    hub.models |= {"org/tagged": SMALL_FILES, "org/tagged@v1": old}
+    assert read("org/tagged") == SMALL_FILES
+    assert read("org/tagged", revision="v1") == read("org/tagged", True, "v1") == old
+    with pytest.raises(ModelFilesError, match="no branch, tag or commit 'v2'"):
+        read("org/tagged", revision="v2")
+    with pytest.raises(ModelFilesError, match="has no tokenizer_revision"):
+        read(str(tmp_path), revision="v1")
 
 
 def test_offline_reads_the_cache_and_asks_nothing(hub, read):

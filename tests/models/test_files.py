@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from gateway.chat.files import ModelFilesError, load_model_files
 from gateway.config.models import ModelConfig
 from gateway.config.schema import Limits
 from gateway.core.capabilities import ServedTemplate
+from gateway.models.files import ModelFilesError, load_model_files
 from tests.chat.templates import TOOL, looping, render, user
 from tests.support.tokenizer import (
     BOS,
@@ -21,7 +21,7 @@ SETTINGS = "tokenizer_config.json"
 SERVED = ServedTemplate("served {{ bos_token }}", "<served>", "</served>")
 
 
-def load(folder, files=None, *, served=None, previous=(), **settings):
+def load(folder, files=None, *, served=None, **settings):
     """Writes `files` into `folder` first: text and bytes as they are, anything else as JSON."""
     for name, content in (files or {}).items():
         (folder / name).parent.mkdir(exist_ok=True)
@@ -29,7 +29,7 @@ def load(folder, files=None, *, served=None, previous=(), **settings):
         (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
     settings = {"backends": "127.0.0.1:1", "tokenizer": folder and str(folder), **settings}
     config = ModelConfig.model_validate(settings)
-    return load_model_files(config, Limits(), served, previous=previous)
+    return load_model_files(config, Limits(), served)
 
 
 def test_a_whole_folder(tmp_path):
@@ -164,8 +164,8 @@ def test_the_digest_follows_whatever_shapes_a_prompt(tmp_path):
 
 def test_a_reload_keeps_the_tokenizer_until_its_file_changes(tmp_path):
     first = load(write_tokenizer(tmp_path))
-    assert load(tmp_path, previous=[first]).tokenizer is first.tokenizer
-    assert load(write_tokenizer(tmp_path, adds_bos=True), previous=[first]).adds_bos
+    assert load(tmp_path, {"config.json": {}}).tokenizer is first.tokenizer
+    assert load(write_tokenizer(tmp_path, adds_bos=True)).adds_bos
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.chat.tokenizer import Encoded, Tokenizer
 from gateway.core.errors import InvalidRequest
+from gateway.models.tokenizer import Encoded, Tokenizer
 from tests.support.tokenizer import BOS, SPECIAL_IDS, TURN_END, sentencepiece_json, tokenizer_json
 
 

@@ -19,14 +19,16 @@ _WANTED = (
 
 
 class ModelFilesError(Exception):
-    """The message tells the operator what to change."""
+    """A model's files cannot be loaded. The message tells the operator what to change."""
 
 
-def read_model_folder(name: str, offline: bool) -> dict[str, bytes]:
+def read_model_folder(name: str, revision: str, offline: bool) -> dict[str, bytes]:
     """The files that the gateway has a use for, by their path in the folder."""
     folder = Path(name)
     if not folder.is_absolute():
-        folder = _snapshot(name, offline)
+        folder = _snapshot(name, revision, offline)
+    elif revision != "main":
+        raise ModelFilesError(f"tokenizer: {name} is a folder, so it has no tokenizer_revision.")
     elif not folder.is_dir():
         raise ModelFilesError(f"tokenizer: {name} is not a folder.")
     try:
@@ -46,7 +48,7 @@ def read_model_folder(name: str, offline: bool) -> dict[str, bytes]:
     return files
 
 
-def _snapshot(name: str, offline: bool) -> Path:
+def _snapshot(name: str, revision: str, offline: bool) -> Path:
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -54,7 +56,9 @@ def _snapshot(name: str, offline: bool) -> Path:
     disable_progress_bars()
 
     def download(cached_only: bool) -> Path:
-        folder = snapshot_download(name, allow_patterns=list(_WANTED), local_files_only=cached_only)
+        folder = snapshot_download(
+            name, revision=revision, allow_patterns=list(_WANTED), local_files_only=cached_only
+        )
         return Path(folder)
 
     problem = "its files are not all in the hub's cache, and nothing is downloaded offline"
@@ -65,6 +69,8 @@ def _snapshot(name: str, offline: bool) -> Path:
             problem = "it is neither a folder nor a Hugging Face id"
         except errors.GatedRepoError:
             problem = "it is gated; accept its terms on the hub and set HF_TOKEN"
+        except errors.RevisionNotFoundError:
+            problem = f"it has no branch, tag or commit '{revision}' (tokenizer_revision)"
         except errors.RepositoryNotFoundError:
             problem = "there is no such folder or hub model; set HF_TOKEN if it is private"
         except Exception as error:

@@ -2,21 +2,26 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+import threading
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
+from weakref import WeakValueDictionary
 
-from gateway.chat.hub import ModelFilesError, read_model_folder
-from gateway.chat.infill import Infill, find_infill
 from gateway.chat.template import BadTemplate, ChatTemplate
-from gateway.chat.tokenizer import Tokenizer, fingerprint
 from gateway.config.models import ModelConfig
 from gateway.config.schema import Limits
 from gateway.core.capabilities import ServedTemplate
 from gateway.core.parameters import Json
+from gateway.models.hub import ModelFilesError, read_model_folder
+from gateway.models.infill import Infill, find_infill
+from gateway.models.tokenizer import Tokenizer, fingerprint
 
-__all__ = ["ModelFiles", "ModelFilesError", "load_model_files"]
+__all__ = ["Interned", "ModelFiles", "ModelFilesError", "ModelFolder", "load_model_files"]
+
+T = TypeVar("T")
 
 _LENGTH_KEYS = (
     "max_position_embeddings",
@@ -34,6 +39,8 @@ _PRESCALED_ROPE = ("su", "longrope", "llama3", "yarn", "deepseek_yarn", "deepsee
 
 @dataclass(frozen=True)
 class ModelFiles:
+    """What the gateway knows from a model's files. Models with equal files share one."""
+
     template: ChatTemplate | None
     tokenizer: Tokenizer | None
     bos_token: str | None  # Or the several tokens with which the tokenizer begins a text.
@@ -48,10 +55,40 @@ class ModelFiles:
     digest: str  # Changes whenever any of the above does.
 
 
-@dataclass(frozen=True)
-class _Folder:
-    name: str | None
-    files: dict[str, bytes]
+class Interned(Generic[T]):
+    """Immutable objects by their content, so that equal ones are one while anything uses them."""
+
+    def __init__(self) -> None:
+        self._objects: WeakValueDictionary[Hashable, T] = WeakValueDictionary()
+        self._lock = threading.Lock()
+
+    def get(self, content: Hashable, make: Callable[[], T]) -> T:
+        """Blocks while another thread makes one, which may be the same."""
+        if (found := self._objects.get(content)) is None:
+            with self._lock:
+                if (found := self._objects.get(content)) is None:
+                    found = self._objects[content] = make()
+        return found
+
+
+_TOKENIZERS: Interned[Tokenizer] = Interned()
+_FILES: Interned[ModelFiles] = Interned()
+
+
+class ModelFolder:
+    """One reading of the folder or hub model that a `tokenizer` setting names. Blocks."""
+
+    def __init__(self, name: str | None, revision: str = "main", offline: bool = False) -> None:
+        self.name = name
+        self.files = read_model_folder(name, revision, offline) if name else {}
+        self.hashes = {path: fingerprint(content) for path, content in self.files.items()}
+        self.tokenizer = None
+        if (source := self.files.pop("tokenizer.json", None)) is not None:
+            make = partial(Tokenizer, source)
+            try:
+                self.tokenizer = _TOKENIZERS.get(self.hashes["tokenizer.json"], make)
+            except ValueError as error:
+                raise self.fault("tokenizer.json", f"cannot be loaded: {error}") from None
 
     def text(self, path: str) -> str:
         return _decode(self.files[path], f"tokenizer: {path} of {self.name}")
@@ -75,20 +112,30 @@ def load_model_files(
     config: ModelConfig,
     limits: Limits,
     served: ServedTemplate | None = None,
-    *,
-    offline: bool = False,
-    previous: Iterable[ModelFiles] = (),
+    folder: ModelFolder | None = None,
 ) -> ModelFiles:
-    """Blocks. A tokenizer among `previous` is shared if its file is the same."""
-    name = config.tokenizer
-    folder = _Folder(name, read_model_folder(name, offline) if name else {})
+    """Blocks. `folder` is what the config's `tokenizer` names, if that has been read already."""
+    folder = folder or ModelFolder(config.tokenizer, config.tokenizer_revision)
     settings = folder.json("tokenizer_config.json")
-    model_config = folder.json("config.json")
-    tokenizer = _tokenizer(folder, previous)
-    listed = _listed_tokens(settings)
     special = _special_tokens(folder, settings, served)
-
     origin, sources = _template_sources(config, folder, settings, served)
+    identity = json.dumps([folder.hashes, sources, special, config.control_tokens], sort_keys=True)
+    digest = hashlib.sha256(identity.encode()).hexdigest()
+    make = partial(_analyse, config, limits, folder, special, origin, sources, digest)
+    return _FILES.get((digest, limits.render_time, limits.max_prompt), make)
+
+
+def _analyse(
+    config: ModelConfig,
+    limits: Limits,
+    folder: ModelFolder,
+    special: dict[str, str],
+    origin: str,
+    sources: dict[str, str],
+    digest: str,
+) -> ModelFiles:
+    settings, model_config = folder.json("tokenizer_config.json"), folder.json("config.json")
+    tokenizer, listed = folder.tokenizer, _listed_tokens(settings)
     template = None
     if sources:
         try:
@@ -107,8 +154,6 @@ def load_model_files(
     generation = folder.json("generation_config.json") or _text_config(model_config)
     texts = [special.get("eos_token"), template.end_of_turn if template else None]
     end_tokens, end_ids = _end_tokens(texts, generation.get("eos_token_id"), tokenizer, listed)
-    hashes = {path: fingerprint(content) for path, content in folder.files.items()}
-    identity = json.dumps([hashes, sources, special, config.control_tokens], sort_keys=True)
     prefix = tokenizer.prefix() if tokenizer else ""
     return ModelFiles(
         template=template,
@@ -122,7 +167,7 @@ def load_model_files(
         context_length=_context_length(model_config, settings),
         config=model_config,
         pooling=folder.json("1_Pooling/config.json"),
-        digest=hashlib.sha256(identity.encode()).hexdigest(),
+        digest=digest,
     )
 
 
@@ -131,20 +176,6 @@ def _decode(content: bytes, origin: str) -> str:
         return content.decode("utf-8-sig")
     except UnicodeDecodeError:
         raise ModelFilesError(f"{origin} is not UTF-8 text.") from None
-
-
-def _tokenizer(folder: _Folder, previous: Iterable[ModelFiles]) -> Tokenizer | None:
-    source = folder.files.get("tokenizer.json")
-    if source is None:
-        return None
-    digest = fingerprint(source)
-    for files in previous:
-        if files.tokenizer and files.tokenizer.digest == digest:
-            return files.tokenizer
-    try:
-        return Tokenizer(source)
-    except ValueError as error:
-        raise folder.fault("tokenizer.json", f"cannot be loaded: {error}") from None
 
 
 def _token_text(token: object) -> str | None:
@@ -157,7 +188,7 @@ def _mapping(value: object) -> Json:
 
 
 def _special_tokens(
-    folder: _Folder, settings: Json, served: ServedTemplate | None
+    folder: ModelFolder, settings: Json, served: ServedTemplate | None
 ) -> dict[str, str]:
     """The variables, such as `bos_token`, that a template is given."""
     given = settings | _mapping(settings.get("extra_special_tokens"))
@@ -198,7 +229,7 @@ def _added_ids(
 
 
 def _template_sources(
-    config: ModelConfig, folder: _Folder, settings: Json, served: ServedTemplate | None
+    config: ModelConfig, folder: ModelFolder, settings: Json, served: ServedTemplate | None
 ) -> tuple[str, dict[str, str]]:
     """Where the templates come from, and each by its name."""
     if config.chat_template:
