@@ -7,6 +7,8 @@ from gateway.core.errors import ReplicaError
 from gateway.core.events import Backpressure, Event, Extra, Usage
 from gateway.core.sse import EventReader
 
+_NO_OUTPUT = frozenset({Extra, Usage})
+
 
 class AnswerReader:
     """Reads a text answer with its backend's decoder, and gives `take` each batch of events."""
@@ -83,6 +85,5 @@ class AnswerReader:
     def _deliver(self, events: list[Event]) -> Backpressure:
         if not events:
             return None
-        if not all(isinstance(event, Extra | Usage) for event in events):
-            self.producing = True
+        self.producing = self.producing or not _NO_OUTPUT.issuperset(map(type, events))
         return self._take(events)

@@ -198,7 +198,9 @@ class OpenAIDecoder(ABC):
             raise self._backend.failure(200, document)
         if not self._stream and not chunk.get("choices"):
             raise wrong_shape(document)
-        envelope = {n: chunk[n] for n in _ENVELOPE if n not in self._routine and chunk.get(n)}
+        envelope = {
+            n: value for n in _ENVELOPE if (value := chunk.get(n)) and n not in self._routine
+        }
         if envelope:
             events.append(Extra(0, self.api, "envelope", envelope))
         if not chunk.keys() <= _TOP:

@@ -66,11 +66,13 @@ class Keys:
         if "max_completion_tokens" in fields and "max_tokens" not in fields:
             fields = dict(fields)
             fields["max_tokens"] = fields.pop("max_completion_tokens")
-        canonical = [
-            (name, _whole(value) if type(value) is float else value)
-            for name, value in sorted(fields.items())
-            if name not in DELIVERY
-        ]
+        canonical = sorted(fields.items())
+        if float in map(type, fields.values()) or not DELIVERY.isdisjoint(fields):
+            canonical = [
+                (name, _whole(value) if type(value) is float else value)
+                for name, value in canonical
+                if name not in DELIVERY
+            ]
         api = request.api if by_api or not KNOWN.issuperset(fields) else None
         date = time.strftime("%Y-%m-%d") if self._prints_date and request.kind == "chat" else None
         return self._key(scope, served, request.kind, (request.model, api, date, canonical))

@@ -7,7 +7,7 @@ from gateway.cache.entry import Recording
 from gateway.cache.replay import cleared, replay
 from gateway.cache.store import Lookup
 from gateway.core.errors import GatewayError, Unavailable
-from gateway.core.events import Backpressure, Event, Extra, Finish, Sink
+from gateway.core.events import Backpressure, Event, Extra, Finish, Sink, Text
 from gateway.core.stats import GenerationStats
 
 Produce = Callable[[GenerationStats, Sink], Awaitable[None]]
@@ -192,11 +192,13 @@ class SharedGeneration:
     def write(self, events: list[Event]) -> Backpressure:
         shared = events
         for event in events:
+            if type(event) is Text:
+                continue
             if type(event) is Finish:
                 self._finished = True
                 self._spoiled |= event.reason in _CUT_SHORT
             elif type(event) is Extra and event.place == "envelope":
-                shared = _without_identity(events)
+                shared = _without_identity(shared, event)
         if self._recording is not None:
             self._recording.add(shared)
             if self._recording.lost:
@@ -216,20 +218,23 @@ class SharedGeneration:
         return self._pause
 
     async def _generate(self, produce: Produce) -> None:
-        error: BaseException | None = Unavailable("The generation was cancelled.")
+        error: BaseException | None = None
         entry = None
         try:
             await produce(self.stats, self)
             storable = self._finished and not self._spoiled and self.stats.unstorable is None
             if storable and self._recording is not None:
                 entry = self._recording.to_entry(list(self.stats.dropped))
-            error = None
         except Exception as failure:
             error = failure
+        except asyncio.CancelledError:
+            error = Unavailable("The generation was cancelled.")
+            raise
         finally:
             self._task = None
             self._close(entry)
-            self._dismiss_unsuited()
+            if self.stats.unstorable:
+                self._dismiss_unsuited()
             subscribers, self._subscribers = self._subscribers, ()
             for subscriber in subscribers:
                 subscriber.end(error)
@@ -265,12 +270,13 @@ class SharedGeneration:
             self._settle(self, entry)
 
 
-def _without_identity(events: list[Event]) -> list[Event]:
-    """Each answer gets its own id and time from its front."""
-    kept: list[Event] = []
-    for event in events:
-        if type(event) is not Extra or event.place != "envelope":
-            kept.append(event)
-        elif fields := {key: value for key, value in event.fields.items() if key not in _IDENTITY}:
-            kept.append(Extra(event.choice, event.api, "envelope", fields))
+def _without_identity(events: list[Event], envelope: Extra) -> list[Event]:
+    """The events less the envelope's id and time, which each answer gets from its own front."""
+    kept, fields = events.copy(), envelope.fields.copy()
+    for name in _IDENTITY:
+        fields.pop(name, None)
+    position = kept.index(envelope)
+    kept[position : position + 1] = (
+        [Extra(envelope.choice, envelope.api, "envelope", fields)] if fields else []
+    )
     return kept

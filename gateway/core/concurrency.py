@@ -14,7 +14,7 @@ from contextvars import ContextVar, copy_context
 from time import monotonic
 from typing import TypeVar
 
-from gateway.core.memory import HEAVY, footprint
+from gateway.core.memory import heavy
 
 T = TypeVar("T")
 
@@ -84,10 +84,8 @@ async def off_loop_if_large(size: int, work: Callable[[], T]) -> T:
     return work() if size < LARGE else await off_loop(work)
 
 
-def is_heavy() -> bool:
-    """Whether the current request is so large that even one pass over it would hold up the loop."""
-    current = footprint.get()
-    return current is not None and current.weight > HEAVY
+# Asked at every step of every request, so it is no function of our own.
+is_heavy = heavy.get
 
 
 async def off_loop_if_heavy(work: Callable[[], T]) -> T:

@@ -159,15 +159,21 @@ class Footprint:
                 budget.held_by_waiters -= held
             self._patience -= loop.time() - began
 
+    def add_weight(self, weight: int) -> None:
+        """Note more work for each pass over the request. Call it in the request's task."""
+        self.weight += weight
+        if self.weight > HEAVY:
+            heavy.set(True)
+
     async def add_bytes(self, size: int) -> None:
         """Account for a part of the body, and for the copies that will be made of it."""
-        self.weight += size
+        self.add_weight(size)
         if not self.try_to_hold(size * _COPIES):
             await self.hold(size * _COPIES)
 
     async def add_values(self, count: int) -> None:
         """Account for the JSON values that are about to be made of the body."""
-        self.weight += count * VALUE_WEIGHT
+        self.add_weight(count * VALUE_WEIGHT)
         await self.hold(count * _VALUE_SIZE)
         if count > _MANY_VALUES and not self._crowded:
             self._crowded = True
@@ -177,7 +183,7 @@ class Footprint:
         """Account for so many requests to replicas. Their bodies will share what is equal."""
         if self.shared_pieces is None:
             self.shared_pieces = {}
-            self.weight = (self.weight + _CHOICE_SIZE) * count
+            self.add_weight((self.weight + _CHOICE_SIZE) * count - self.weight)
             await self.hold(count * _CHOICE_SIZE)
 
     def release(self) -> None:
@@ -204,3 +210,5 @@ class Footprint:
 
 # That of the request that the current task, or thread, works for.
 footprint: ContextVar[Footprint | None] = ContextVar("footprint", default=None)
+# Whether that request is so large that even one pass over it would hold up the loop.
+heavy = ContextVar("heavy", default=False)

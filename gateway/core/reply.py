@@ -19,6 +19,8 @@ from gateway.core.parameters import Json
 
 @dataclass(slots=True)
 class ToolCall:
+    """A whole call of a tool."""
+
     id: str
     name: str
     pieces: list[str] = field(default_factory=list)
@@ -30,6 +32,8 @@ class ToolCall:
 
 @dataclass(slots=True)
 class WholeChoice:
+    """One of a whole answer's choices."""
+
     index: int
     text_pieces: list[str] = field(default_factory=list)
     reasoning_pieces: list[str] = field(default_factory=list)
@@ -48,20 +52,23 @@ class WholeChoice:
 
 @dataclass(slots=True)
 class Reply:
+    """A whole answer."""
+
     choices: list[WholeChoice]
     usage: Usage | None
-    extras: list[Extra]
+    # The unknown fields, by API, place and choice, with what a stream sent in pieces joined.
+    extras: dict[tuple[str, str, int], Json]
 
     def extra(self, api: str, place: str, choice: int = 0) -> Json:
-        """The unknown fields of one place, with what a stream sent in pieces joined."""
-        merged: Json = {}
-        for extra in self.extras:
-            if extra.place == place and extra.api == api and extra.choice == choice:
-                merge_extra(merged, extra)
-        return merged
+        """The unknown fields of one place."""
+        return self.extras.get((api, place, choice)) or {}
 
 
 def merge_extra(merged: Json, extra: Extra) -> None:
+    """Add an event's fields to those that came before it in the same place."""
+    if not merged and extra.place == "envelope":
+        merged.update(extra.fields)
+        return
     for name, value in extra.fields.items():
         earlier = merged.get(name)
         if isinstance(value, list) and extra.place in ("choice", "message"):
@@ -76,20 +83,21 @@ def merge_extra(merged: Json, extra: Extra) -> None:
 
 
 def collect(events: Iterable[Event]) -> Reply:
+    """The whole answer that these events add up to."""
     choices: dict[int, WholeChoice] = {}
     usage = None
-    extras = []
+    extras: dict[tuple[str, str, int], Json] = {}
     for event in events:
         if isinstance(event, Usage):
             usage = event
         elif isinstance(event, Extra):
-            extras.append(event)
+            merge_extra(extras.setdefault((event.api, event.place, event.choice), {}), event)
         else:
             choice = choices.get(event.choice)
             if choice is None:
                 choice = choices[event.choice] = WholeChoice(event.choice)
             _add(choice, event)
-    return Reply([choices[index] for index in sorted(choices)], usage, extras)
+    return Reply(list(map(choices.__getitem__, sorted(choices))), usage, extras)
 
 
 def _add(

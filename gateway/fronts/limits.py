@@ -6,11 +6,14 @@ from gateway.core.requests import TextRequest
 
 
 def check_limits(request: TextRequest, limits: Limits) -> None:
-    best_of = request.fields.get("best_of") or 1
+    """Raise `InvalidRequest` if the request has too many of anything."""
+    fields = request.fields
+    best_of = fields.get("best_of") or 1
     choices = max(request.n, best_of) * request.prompt_count
     if request.kind == "chat":
-        check_limit("messages", len(request.messages), limits.messages, "messages")
-        check_limit("tools", len(request.tools), limits.tools, "tools")
+        check_limit("messages", len(fields["messages"]), limits.messages, "messages")
+        if tools := fields.get("tools"):
+            check_limit("tools", len(tools), limits.tools, "tools")
     if choices > 1:
         param = "best_of" if best_of > request.n else "n" if request.n > 1 else "prompt"
         check_limit(param, choices, limits.choices, "choices")

@@ -116,7 +116,7 @@ class Choice:
         self.seen = True
         if type(event) is Text:
             self.pieces.append(event.text)
-        else:
+        elif type(event) is not Finish:
             self._note(event)
         events = [event]
         for stage in self.stages:
@@ -389,7 +389,7 @@ class ChoiceGroup(UpstreamTask):
         self._prepared, self._reported = self._for_step(prepared), None
         if prepared.dropped:
             self.stats.note_dropped(prepared.dropped)
-        if is_at_limit(job.fields) and (self.committed or self.choices[0].steps):
+        if (self.committed or self.choices[0].steps) and is_at_limit(job.fields):
             # A failed replica or an earlier step had reached the limit.
             return await self._conclude(job)
         decoder = await self._send(prepared, job)
@@ -401,8 +401,7 @@ class ChoiceGroup(UpstreamTask):
         finally:
             if decoder.damaged:
                 self.stats.unstorable = self.stats.unstorable or "damaged"
-        begun = [choice for choice in self.choices if choice.seen]
-        if decoder.expects_finish and not (begun and all(choice.finished for choice in begun)):
+        if decoder.expects_finish and {c.finished for c in self.choices if c.seen} != {True}:
             raise ReplicaError("The replica's stream ended before the answer did.")
         return await self._conclude(job)
 
@@ -423,7 +422,9 @@ class ChoiceGroup(UpstreamTask):
     def _take(self, events: list[Event]) -> Backpressure:
         passed: list[Event] = []
         for event in events:
-            if isinstance(event, Usage):
+            if type(event) is Text:
+                passed += self._feed(event)
+            elif isinstance(event, Usage):
                 self._reported = event
                 if self._prepared and self._prepared.job.continuous_usage and self._is_alone():
                     passed.append(event)
@@ -493,10 +494,13 @@ class ChoiceGroup(UpstreamTask):
             self._owner.write(events)
 
     def _count_prompt(self, reported: Usage) -> None:
-        numbers = sorted({choice.index // self._n for choice in self.choices if choice.seen})
+        first, *others = self.choices
+        numbers = [first.index // self._n]
+        if others:
+            numbers = sorted({c.index // self._n for c in self.choices if c.seen}) or numbers
         # A resumed choice's prompt includes what had been generated.
-        tokens = max(reported.prompt_tokens - self.choices[0].spent, 0)
-        self._owner.usage.add_prompts(numbers or [self.choices[0].index // self._n], tokens)
+        tokens = max(reported.prompt_tokens - first.spent, 0)
+        self._owner.usage.add_prompts(numbers, tokens)
 
 
 def _is_preamble(event: Event) -> bool:

@@ -10,6 +10,7 @@ from gateway.chat.repairs import for_unseen_template
 from gateway.chat.stops import AnswerStops, StopMatcher
 from gateway.chat.template import RenderTooSlow
 from gateway.core.backend import Backend, BackendRequest
+from gateway.core.capabilities import Capabilities
 from gateway.core.concurrency import LARGE
 from gateway.core.errors import InvalidRequest, Unsupported
 from gateway.core.events import Event, Logprobs, Stage, Text
@@ -34,7 +35,16 @@ _ANY_GUIDE = {
 class Translation:
     """One request, prepared once for each kind of replica in its model's pool."""
 
-    __slots__ = ("_chat", "_deadline", "_prepared", "adapter", "model", "refusal", "request")
+    __slots__ = (
+        "_chat",
+        "_deadline",
+        "_last",
+        "_prepared",
+        "adapter",
+        "model",
+        "refusal",
+        "request",
+    )
 
     def __init__(self, target: Target, request: TextRequest) -> None:
         self.model = target.model
@@ -42,12 +52,14 @@ class Translation:
         self.request = request
         self.refusal: InvalidRequest | None = None
         self._prepared: dict[Backend, PreparedRequest | None] = {}
+        # Balancing and the attempt ask about one kind of replica in a row.
+        self._last: tuple[Capabilities | None, PreparedRequest | None] = (None, None)
         self._chat: ChatPrompt | None = None
         self._deadline: float | None = None
 
     async def prepare(self) -> None:
         """Do the rendering and counting now, so that `prepared_for` is quick while balancing."""
-        backends = self.backends()
+        backends, self._last = self.backends(), (None, None)
         if self.request.size < LARGE:
             self._deadline = _INLINE_RENDER_TIME
             try:
@@ -62,12 +74,15 @@ class Translation:
         return {b for replica in self.model.pool.kinds if (b := self._backend_of(replica))}
 
     def prepared_for(self, replica: Replica) -> PreparedRequest | None:
-        backend = self._backend_of(replica)
-        if backend is None:
-            return None
-        if backend not in self._prepared:
-            self._prepare({backend})
-        return self._prepared[backend]
+        """The request as this replica takes it; None if it cannot."""
+        known, (last, prepared) = replica.capabilities, self._last
+        if known is not last:
+            backend = self._backend_of(replica)
+            if backend and backend not in self._prepared:
+                self._prepare({backend})
+            prepared = self._prepared[backend] if backend else None
+            self._last = known, prepared
+        return prepared
 
     def may_take_steps(self) -> bool:
         """Whether a choice may need several requests, so that it cannot share them with others."""

@@ -91,13 +91,13 @@ def request_fields(log: AccessLog, clock_offset: float, replica_errors: bool) ->
     }
     if log.stream and log.first_token:
         fields["first_token_ms"] = _milliseconds(log.first_token - log.started)
-    if usage := log.tokens:
+    if usage := log.usage or log.tokens:
         fields["prompt_tokens"] = usage.prompt_tokens
         fields["completion_tokens"] = usage.completion_tokens
     if log.finish_reason:
         fields["finish_reason"] = log.finish_reason[:MAX_CLIENT_TEXT]
     if generation:
-        if log.own_generation:
+        if log.cache != "coalesced":
             _add_generation(fields, generation)
         if generation.fallback:
             fields["fallback"] = generation.fallback

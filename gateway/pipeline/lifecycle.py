@@ -112,7 +112,9 @@ class Lifecycle:
         catalog, operation, log = self._runtime.catalog, self._operation, self._log
         target = await catalog.find(operation.model, caller, operation.conversation)
         log.model = target.model.name
-        log.note_dropped(await off_loop_if_heavy(partial(operation.screen, target.model.config)))
+        screen = partial(operation.screen, target.model.config)
+        if doubles := await off_loop_if_heavy(screen) if is_heavy() else screen():
+            log.note_dropped(doubles)
         target = catalog.narrow(target, caller, operation.fields)
         if target.fallbacks and not operation.falls_back:
             target = replace(target, fallbacks=())

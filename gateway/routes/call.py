@@ -19,7 +19,7 @@ from gateway.core.access_log import AccessLog
 from gateway.core.concurrency import is_heavy, off_loop_if_heavy
 from gateway.core.errors import GatewayError, InvalidRequest, Unauthorized, WrongMethod
 from gateway.core.large_json import count_values, dump
-from gateway.core.memory import HEAVY, Footprint, footprint
+from gateway.core.memory import HEAVY, Footprint, footprint, heavy
 from gateway.core.parameters import Json
 from gateway.fronts.parsing import decode_object
 from gateway.pipeline.lifecycle import Lifecycle, Operation
@@ -108,6 +108,7 @@ class HttpCall:
         key = caller.name if len(config.keys) > 1 else ""
         self.footprint = held = Footprint(runtime.state.memory, config.limits.bytes_in_flight, key)
         footprint.set(held)
+        heavy.set(False)  # A task inherits it from the request before it on the connection.
         body = self.writer.whole_body()
         if body is None:
             body = await receive_body(self._receive, held, most, config.limits.request_time)

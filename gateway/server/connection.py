@@ -30,6 +30,8 @@ _SURPLUS_TIME = 2.0
 _KEEP_ALIVE = 75.0
 _ASGI = {"version": "3.0", "spec_version": "2.3"}
 _NEVER = float("inf")
+_FRAMING_HEADERS = frozenset({b"host", b"expect", b"transfer-encoding"})
+_TOO_MANY_HEADERS = 431, f"The request has more than {_MAX_HEADERS} headers."
 _HEAD_TOO_LARGE = 431, f"The request's headers are larger than {MAX_HEAD} bytes."
 
 
@@ -150,7 +152,9 @@ class HttpConnection(asyncio.Protocol):
                 else:
                     self._refuse(400, f"The request is not valid HTTP/1.1: {cause}")
                 return
-        if self._undigested > MAX_HEAD:
+        if self._in_head and len(self._headers) > _MAX_HEADERS:
+            self._refuse(*_TOO_MANY_HEADERS)
+        elif self._undigested > MAX_HEAD:
             self._refuse(*_HEAD_TOO_LARGE)
 
     def pause_writing(self) -> None:
@@ -187,19 +191,23 @@ class HttpConnection(asyncio.Protocol):
     def on_header(self, name: bytes, value: bytes) -> None:
         """Take one header. Trailers are ignored."""
         if self._in_head:
-            name, value = name.lower(), value.rstrip(b" \t")
-            self._headers.append((name, value))
-            if len(self._headers) > _MAX_HEADERS:
-                raise _Refusal(431, f"The request has more than {_MAX_HEADERS} headers.")
-            if name == b"host":
-                self._hosts += 1
-            elif name == b"expect":
-                self._expects = value.lower() == b"100-continue"
-            elif name == b"transfer-encoding" and value.lower() != b"chunked":
-                raise _Refusal(501, "The only Transfer-Encoding that is supported is chunked.")
+            name = name.lower()
+            self._headers.append((name, value.rstrip(b" \t")))
+            if name in _FRAMING_HEADERS:
+                self._note_framing(*self._headers[-1])
+
+    def _note_framing(self, name: bytes, value: bytes) -> None:
+        if name == b"host":
+            self._hosts += 1
+        elif name == b"expect":
+            self._expects = value.lower() == b"100-continue"
+        elif value.lower() != b"chunked":
+            raise _Refusal(501, "The only Transfer-Encoding that is supported is chunked.")
 
     def on_headers_complete(self) -> None:
         """Check the head, and start answering unless an earlier request comes first."""
+        if len(self._headers) > _MAX_HEADERS:
+            raise _Refusal(*_TOO_MANY_HEADERS)
         if self._undigested > MAX_HEAD and len(self._head()) > MAX_HEAD:
             raise _Refusal(*_HEAD_TOO_LARGE)
         self._undigested, self._in_head = 0, False

@@ -204,12 +204,11 @@ class ClientExchange:
         # Whether the body of such a request still comes is the client's choice.
         if self.awaits_continue:
             self.keep_alive = False
-        lines = [_STATUS_LINES.get(status) or b"HTTP/1.1 %d \r\n" % status]
-        lines += [b"%b: %b\r\n" % header for header in self._carrier.common_headers() + headers]
         if not self.keep_alive:
-            lines.append(b"connection: close\r\n")
-        lines.append(last_lines)
-        self._head = b"".join(lines)
+            headers = [*headers, (b"connection", b"close")]
+        first_line = _STATUS_LINES.get(status) or b"HTTP/1.1 %d \r\n" % status
+        lines = map(b"%b: %b\r\n".__mod__, self._carrier.common_headers() + headers)
+        self._head = b"".join((first_line, *lines, last_lines))
 
     def _finish(self) -> None:
         self.answered = True

@@ -25,7 +25,9 @@ class Target:
     """An endpoint's host, port and fixed headers, parsed and checked once."""
 
     __slots__ = (
+        "_beginning",
         "_block",
+        "_last_kind",
         "_prefix",
         "_query",
         "_taken",
@@ -55,6 +57,7 @@ class Target:
         for name, value in endpoint.headers:
             if name.lower() not in RESERVED_HEADERS:
                 self.headers[name.lower()] = _checked(name, value)
+        self._last_kind: tuple[str, str, str, bool] | None = None
         self._taken = RESERVED_HEADERS.union(self.headers)
         self._block = "".join(f"{name}: {value}\r\n" for name, value in self.headers.items())
 
@@ -78,9 +81,22 @@ class Target:
 
     def encode(self, request: HttpRequest) -> Body:
         """The request as HTTP/1.1."""
-        head = f"{request.method} {self.path(request)} HTTP/1.1\r\n{self._block}"
-        for name, value in self.own_headers(request):
-            head += f"{name}: {value}\r\n"
+        # Nearly all requests to a replica begin alike, so the last beginning is kept.
+        kind = request.method, request.path, request.content_type, not request.body
+        if kind != self._last_kind:
+            bare = HttpRequest(request.method, request.path, request.body, request.content_type)
+            # The length, if there is one, is the last of these, and is written anew each time.
+            lines = [f"{name}: {value}\r\n" for name, value in self.own_headers(bare)[:-1]]
+            self._beginning = "".join(
+                (f"{request.method} {self.path(request)} HTTP/1.1\r\n", self._block, *lines)
+            )
+            self._last_kind = kind
+        head = self._beginning
+        if request.body or request.method != "GET":
+            head += f"content-length: {len(request.body)}\r\n"
+        for name, value in request.headers:
+            if name.lower() not in self._taken:
+                head += f"{name}: {_checked(name, value)}\r\n"
         if isinstance(request.body, Pieces):
             return Pieces([head.encode("latin-1"), b"\r\n", *request.body.pieces])
         return b"%b\r\n%b" % (head.encode("latin-1"), request.body)

@@ -63,7 +63,7 @@ def test_bounds_are_exact(size, name, needed):
 
 def heavy():
     footprint.set(current := Footprint(MemoryBudget(), 2**30))
-    current.weight = HEAVY + 1
+    current.add_weight(HEAVY + 1)
     return current
 
 
