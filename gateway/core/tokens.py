@@ -21,7 +21,7 @@ class Tokenized:
 
 
 class Detokenizer(Protocol):
-    """Turns one answer's ids into text as they arrive. See `chat/tokenizer.py`."""
+    """Turns one answer's ids into text as they arrive. See `models/tokenizer.py`."""
 
     def feed(self, token_id: int) -> str: ...
 
@@ -29,7 +29,7 @@ class Detokenizer(Protocol):
 
 
 class Tokenizer(Protocol):
-    """The part of `chat/tokenizer.py` that backends use."""
+    """The part of `models/tokenizer.py` that backends use."""
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]: ...
 

@@ -198,7 +198,7 @@ async def isolated(runtime: Runtime, model: Model, replica: Replica) -> AsyncIte
     settings = {"models": {model.name: alone}, "aliases": {}, "keys": [], "redis": RedisConfig()}
     state = State()
     loaded, own = runtime.state.model(model.name), state.model(model.name)
-    own.tokenizer, own.served = loaded.tokenizer, loaded.served
+    own.origin, own.served = loaded.origin, loaded.served
     own.files, own.prompter = loaded.files, loaded.prompter
 
     async def resolve(_: str) -> list[str]:
