@@ -2,6 +2,8 @@
 
 import argparse
 import http.client
+import resource
+import select
 import shutil
 import sys
 import tempfile
@@ -74,9 +76,12 @@ class Run:
 
     def _ask(self, connection, order):
         began = time.monotonic()
-        pending = _send(connection, order)
-        verdict, evidence = Verdict.LEFT, None
+        verdict, evidence, request_id = Verdict.LEFT, None, None
+        if connection.sock and _is_readable(connection.sock):
+            connection.close()  # The gateway has closed it for being idle.
         try:
+            pending = _send(connection, order)
+            request_id = pending.id
             if order.leaves_after is None:
                 verdict, evidence = self._hear_out(pending, order, began)
             else:
@@ -84,8 +89,8 @@ class Run:
                 pending.leave()
         except (OSError, http.client.HTTPException) as error:
             verdict, evidence = Verdict.FAILED, repr(error)
-            pending.leave()
-        self.results.append((verdict, pending.id, order, evidence if verdict in FAULTS else None))
+            connection.close()
+        self.results.append((verdict, request_id, order, evidence if verdict in FAULTS else None))
 
     def _hear_out(self, pending, order, began):
         pending.read_some()
@@ -98,6 +103,12 @@ class Run:
             order, response, waited, lambda model: self.chaos.touched(model, began, ended)
         )
         return verdict, f"{response.status_code} {response.text[-700:]}"
+
+
+def _is_readable(sock):
+    poll = select.poll()
+    poll.register(sock, select.POLLIN)
+    return bool(poll.poll(0))
 
 
 def _send(connection, order):
@@ -159,6 +170,8 @@ def main():
     explained = "; ".join(f"{name}: {meaning}" for name, meaning in _SABOTAGES.items())
     parser.add_argument("--sabotage", choices=_SABOTAGES, help=f"must make it fail ({explained})")
     options = parser.parse_args()
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     folder = Path(tempfile.mkdtemp(prefix="soak-"))
     with Site() as site:
         site.start(folder, impostor=options.sabotage == "impostor")

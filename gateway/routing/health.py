@@ -116,7 +116,7 @@ class Health:
         self.capabilities: Capabilities | None = None
         self.last_error = ""
         self.busy = False  # Whether it has refused a request since it last took one.
-        self.recoveries = 0  # How often it has turned healthy.
+        self.recoveries = 0  # How often it has turned healthy, or restarted.
         self.silence = Silence(stats, pool)
         self.pool = pool
         self.probed_at = -math.inf
@@ -204,6 +204,7 @@ class Health:
         self._silent_probes = 0
         if identified:
             # It may have restarted, which earns it a trial at once.
+            self.recoveries += self._ejected
             self._absence = None
             self._failures = 0
             self._pause = _FIRST_PAUSE
@@ -334,7 +335,7 @@ class Health:
             self._update()
 
     def pardon(self) -> None:
-        """Forget its failures in a row: it serves other requests, so a request was to blame."""
+        """Forget its failures in a row, since it has shown that it works."""
         self._failures, self._ejected, self._pause = 0, False, _FIRST_PAUSE
         self._update()
 

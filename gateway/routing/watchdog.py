@@ -276,6 +276,8 @@ class Watchdog:
         if 0 <= now - health.stalled_at - STALLED_TO_MOVE <= STALLED_TO_MOVE:
             # It came free just as its requests were moved, so it was working on them.
             health.pool.record_silence(2 * health.silence.length(now), now)
+        if health.state is State.STALLED:
+            health.pardon()  # The requests that were moved from it counted as failures.
         health.showed_progress(now)
         self._on_verdict(self.replica)
         for helper in self._helpers:

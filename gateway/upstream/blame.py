@@ -54,6 +54,7 @@ class Blame:
         lease.release(outcome, error.summary, counts=not is_doubtful)
         self.failures += outcome in (Outcome.FAILED, Outcome.TIMED_OUT) or error.died_on_it
         self._moves += outcome is Outcome.TIMED_OUT and not lease.producing
+        self.met_dead_replica |= error.died_on_it
         if is_doubtful:
             wording = _VARYING.sub("", error.message)
             self._doubts.append(_Doubt(replica, wording, replica.stats.outputs))

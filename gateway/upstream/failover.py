@@ -200,9 +200,8 @@ class _Retry:
 
     def _has_come_back(self, replica: Replica) -> bool:
         health = replica.health
-        return health.healthy and health.recoveries > self._recoveries.get(
-            replica, health.recoveries
-        )
+        before = self._recoveries.get(replica, health.recoveries)
+        return health.passes_probes and health.recoveries > before
 
 
 def _seek_more_room(task: UpstreamTask, refuser: Replica) -> bool:
