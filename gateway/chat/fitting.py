@@ -10,26 +10,25 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from time import monotonic
 
-from gateway.chat import tool_history
+from gateway.chat import tool_rewrites
 from gateway.chat.messages import joined
 from gateway.chat.repairs import alternate_roles, open_with_user, without_empty_turns
 from gateway.chat.template import ChatTemplate, Rendered, RenderTooSlow, Unprintable
-from gateway.chat.tool_schemas import simpler_forms
 from gateway.chat.traits import SAMPLE_TOOL
 from gateway.core.errors import InvalidRequest, UnreadableAttachment
 from gateway.core.parameters import Json
 
 # Each is applied on top of those before it, and the mildest come first.
 _REWRITES: tuple[Callable[[list[Json]], list[Json]], ...] = (
-    tool_history.pair_results,
+    tool_rewrites.pair_results,
     open_with_user,
     without_empty_turns,
-    tool_history.move_images_to_user,
-    tool_history.answer_every_call,
-    tool_history.one_call_a_turn,
+    tool_rewrites.move_images_to_user,
+    tool_rewrites.answer_every_call,
+    tool_rewrites.one_call_a_turn,
     alternate_roles,
-    tool_history.results_as_text,
-    tool_history.calls_as_text,
+    tool_rewrites.results_as_text,
+    tool_rewrites.calls_as_text,
     alternate_roles,
 )
 _QUESTION = {"role": "user", "content": "Hello"}
@@ -62,7 +61,7 @@ class Fitter:
         if self._prints_questions and _is_a_question(fields):
             return self._template.render(fields, deadline_seconds)  # It was checked at load.
         if self._one_call_a_turn:
-            fields = fields | {"messages": tool_history.one_call_a_turn(fields["messages"])}
+            fields = fields | {"messages": tool_rewrites.one_call_a_turn(fields["messages"])}
         started = monotonic()
         limit = deadline_seconds or self._template.render_time
 
@@ -153,7 +152,9 @@ def _shows(render: _Render, fields: Json, tool: Json) -> bool:
 def _printable_form(render: _Render, fields: Json, tool: Json) -> Json:
     if _shows(render, fields, tool):
         return tool
-    return next((form for form in simpler_forms(tool) if _shows(render, fields, form)), tool)
+    return next(
+        (form for form in tool_rewrites.simpler_forms(tool) if _shows(render, fields, form)), tool
+    )
 
 
 def _search(prompt: str, messages: list[Json]) -> tuple[bool, bool]:

@@ -129,7 +129,7 @@ def _one_system(messages: list[Json]) -> list[Json]:
 
 def _refuse_unprinted(roles: list[str], printed: frozenset[str]) -> None:
     for index, role in enumerate(roles):
-        # A result can be shown in other ways: see `tool_history`.
+        # A result can be shown in other ways: see `tool_rewrites`.
         if role not in printed and role != "tool":
             raise InvalidRequest(
                 f"The model's chat template has no place for the role {role[:40]!r}.",

@@ -7,7 +7,7 @@ from gateway.core.events import Arguments, CallStart, Event, Finish, Reasoning, 
 from gateway.core.parameters import ChatFields, Json
 from gateway.core.reply import Reply, WholeChoice
 from gateway.core.requests import TextRequest
-from gateway.fronts.base import Encoder, Front
+from gateway.fronts import Encoder, Front
 from gateway.fronts.chat_body import custom_input, tool_call
 from gateway.fronts.chat_tools import replace_functions, replace_other_tools, uses_functions
 from gateway.fronts.openai import Delivery, OpenAIEncoder, error_body, split_delivery

@@ -5,7 +5,7 @@ from gateway.core.events import Event, Reasoning, Text
 from gateway.core.parameters import CompletionFields, Json
 from gateway.core.reply import WholeChoice
 from gateway.core.requests import TextRequest
-from gateway.fronts.base import Encoder, Front
+from gateway.fronts import Encoder, Front
 from gateway.fronts.openai import Delivery, OpenAIEncoder, error_body, split_delivery
 from gateway.fronts.validation import Shape
 

@@ -16,8 +16,7 @@ from gateway.config.schema import Limits
 from gateway.core.errors import InvalidRequest
 from gateway.core.parameters import Json
 from gateway.core.pooling import Form, PoolingRequest, Result, Task
-from gateway.fronts.limits import check_limit
-from gateway.fronts.validation import Shape, refuse_template
+from gateway.fronts.validation import Shape, check_limit, refuse_template
 
 
 class _Options(TypedDict, total=False):

@@ -13,7 +13,7 @@ from gateway.core.parameters import CompletionFields, Json
 from gateway.core.reply import Reply, collect
 from gateway.core.requests import FrontOptions, TextRequest
 from gateway.core.sse import HEARTBEAT, encode_event
-from gateway.fronts.base import Front
+from gateway.fronts import Front
 from gateway.fronts.parsing import parse_value
 from gateway.fronts.validation import Shape
 

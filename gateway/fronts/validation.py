@@ -1,4 +1,4 @@
-"""Checks the shape of a request, and names the field that is wrong."""
+"""Checks the shape and the size of a request, and names the field that is wrong."""
 
 from functools import cached_property
 from itertools import islice
@@ -8,8 +8,10 @@ from pydantic import Field, GetCoreSchemaHandler, TypeAdapter, ValidationError
 from pydantic_core import CoreSchema, ErrorDetails, SchemaValidator, core_schema
 from typing_extensions import TypedDict
 
+from gateway.config.schema import Limits
 from gateway.core.concurrency import checkpoint, is_heavy
 from gateway.core.errors import InvalidRequest
+from gateway.core.requests import TextRequest
 
 Name = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
@@ -163,3 +165,31 @@ def _path(value: Any, fault: ErrorDetails) -> list[str | int]:
     if fault["type"] == "missing":
         path.append(fault["loc"][-1])
     return path
+
+
+def check_limits(request: TextRequest, limits: Limits) -> None:
+    """Raise `InvalidRequest` if the request has too many of anything."""
+    fields = request.fields
+    best_of = fields.get("best_of") or 1
+    choices = max(request.n, best_of) * request.prompt_count
+    if request.kind == "chat":
+        check_limit("messages", len(fields["messages"]), limits.messages, "messages")
+        if tools := fields.get("tools"):
+            check_limit("tools", len(tools), limits.tools, "tools")
+    if choices > 1:
+        param = "best_of" if best_of > request.n else "n" if request.n > 1 else "prompt"
+        check_limit(param, choices, limits.choices, "choices")
+        if request.fields.get("echo"):  # Each choice repeats its prompt in the answer.
+            check_limit("echo", request.size * request.n, limits.max_prompt, "max_prompt")
+    if stop := request.stop:
+        check_limit("stop", len(stop), limits.stop_strings, "stop_strings")
+        check_limit("stop", max(map(len, stop)), limits.stop_length, "stop_length")
+
+
+def check_limit(param: str, size: int, limit: int, setting: str) -> None:
+    """Refuse a field that is over one limit, and name the `setting` that has it."""
+    if size > limit:
+        raise InvalidRequest(
+            f"'{param}' is too large: {size}, and the limit is {limit} (limits.{setting}).",
+            param=param,
+        )

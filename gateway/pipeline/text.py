@@ -14,7 +14,7 @@ from gateway.core.large_json import digest
 from gateway.core.parameters import KNOWN, ChatFields, CompletionFields, Json
 from gateway.core.requests import TextRequest, media_parts
 from gateway.core.stats import GenerationStats
-from gateway.fronts.limits import check_limits
+from gateway.fronts.validation import check_limits
 from gateway.generation.generation import Generation
 from gateway.models.catalog import Target
 from gateway.pipeline.fields import TEXT_FIELDS, apply_settings, estimate_tokens

@@ -23,7 +23,7 @@ from gateway.core.parameters import Json
 from gateway.core.requests import TextRequest, media_parts
 from gateway.core.stats import GenerationStats
 from gateway.core.tokens import Tokenized, Tokenizing
-from gateway.fronts.limits import check_limits
+from gateway.fronts.validation import check_limits
 from gateway.models.catalog import Target
 from gateway.models.model import Model
 from gateway.models.tokenizer import Tokenizer

@@ -9,8 +9,7 @@ from gateway.core.events import Backpressure, Event, Finish, Usage
 from gateway.core.parameters import Json
 from gateway.core.reply import collect
 from gateway.core.requests import TextRequest
-from gateway.fronts import chat, completions, messages
-from gateway.fronts.base import Encoder, Front
+from gateway.fronts import Encoder, Front, chat, completions, messages
 from gateway.pipeline.text import TextOperation
 from gateway.routes.call import STREAM_HEADERS, HttpCall
 from gateway.routes.models import for_one_model, implied_name

@@ -2,7 +2,7 @@
 
 from gateway.core.parameters import Json
 from gateway.core.requests import TextRequest
-from gateway.fronts.base import Encoder, Front
+from gateway.fronts import Encoder, Front
 from gateway.fronts.messages.answer import MessagesEncoder, error_body
 from gateway.fronts.messages.request import decode_count, decode_request
 

@@ -2,7 +2,7 @@
 
 from gateway.core.parameters import Json
 from gateway.core.requests import TextRequest
-from gateway.fronts.base import Encoder, Front
+from gateway.fronts import Encoder, Front
 from gateway.fronts.responses.answer import ResponsesEncoder, error_body
 from gateway.fronts.responses.request import decode_request
 
