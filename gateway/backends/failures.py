@@ -9,6 +9,7 @@ from gateway.core.errors import (
     AdapterGone,
     ContextOverflow,
     GatewayError,
+    HistoryRefused,
     InvalidRequest,
     KeyRefused,
     NoChatTemplate,
@@ -46,6 +47,13 @@ _NO_TEMPLATE = _any_of(
 _TEXT_ONLY = _any_of(
     r"is not a multimodal model|at most 0 (image|audio|video)|(image|audio) input is not supported",
     r"does not support (image input|vision|multimodal)",
+)
+# What the templates of many model families say, which servers pass on.
+_STRICT_TEMPLATE = _any_of(
+    r"roles must alternate|no user query found|single tool-calls? at once|unexpected role",
+    r"system message must be at the beginning|conversation must start with|first user message",
+    r"no previous assistant message|no matching tool_call_id|assistant message must have",
+    r"not the same number of function calls",
 )
 _UNKNOWN_MODEL = _any_of(
     r"unknown (model|lora)|model\b.{0,300}(does not exist|not found)|has never been loaded"
@@ -116,8 +124,7 @@ def openai_failure(status: int, body: bytes) -> GatewayError:
     if status == 400 and _NO_TEMPLATE.search(message):
         return NoChatTemplate(message, param="messages")
     if status in (400, 413, 415, 422, 501) or _MISTAKE_UNDER_500.search(message):
-        kind = UnreadableAttachment if _TEXT_ONLY.search(message) else InvalidRequest
-        mistake = kind(message, param=_param(error))
+        mistake = _kind_of_mistake(message)(message, param=_param(error))
         mistake.code = error["code"] if isinstance(error.get("code"), str) else None
         return mistake
     if status in (429, 503):
@@ -177,6 +184,12 @@ def _without_traceback(message: str) -> str:
         last = message.rpartition("Traceback (most recent call last):")[2]
         message = "\n".join(dropwhile(lambda line: line[:1] in ("", " "), last.split("\n")))
     return _STACK.sub("", message).strip()
+
+
+def _kind_of_mistake(message: str) -> type[InvalidRequest]:
+    if _TEXT_ONLY.search(message):
+        return UnreadableAttachment
+    return HistoryRefused if _STRICT_TEMPLATE.search(message) else InvalidRequest
 
 
 def _error_object(body: bytes) -> Json:

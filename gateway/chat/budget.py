@@ -19,11 +19,11 @@ _CONTAINERS = (list, tuple, dict)
 
 
 class OutOfTime(Exception):
-    pass
+    """The render has passed its deadline."""
 
 
 class OutOfRoom(Exception):
-    pass
+    """The render has made, or is about to make, too much text."""
 
 
 class Budget(threading.local):
@@ -198,11 +198,13 @@ def _formatting(specs: list[str], values: list[object]) -> int:
 
 
 def percent_growth(pattern: object, /, *values: object, **named: object) -> int:
+    """The most characters that formatting with `%` could add."""
     specs = re.findall(r"%(?:\([^)]*\))?([-#+ *.\d]*)[a-zA-Z]", str(pattern))
     return _formatting(specs, [*values, *named.values()])
 
 
 def brace_growth(pattern: str, /, *values: object, **named: object) -> int:
+    """The most characters that `str.format` could add."""
     specs = re.findall(r"\{[^{}:]*(:[^}]*)?\}", pattern)
     return _formatting(specs, [*values, *named.values()])
 

@@ -19,7 +19,7 @@ from gateway.core.errors import InvalidRequest, UnreadableAttachment
 from gateway.core.parameters import Json
 
 # Each is applied on top of those before it, and the mildest come first.
-_REWRITES: tuple[Callable[[list[Json]], list[Json]], ...] = (
+_REORDERINGS: tuple[Callable[[list[Json]], list[Json]], ...] = (
     tool_rewrites.pair_results,
     open_with_user,
     without_empty_turns,
@@ -27,6 +27,9 @@ _REWRITES: tuple[Callable[[list[Json]], list[Json]], ...] = (
     tool_rewrites.answer_every_call,
     tool_rewrites.one_call_a_turn,
     alternate_roles,
+)
+_REWRITES = (
+    *_REORDERINGS,
     tool_rewrites.results_as_text,
     tool_rewrites.calls_as_text,
     alternate_roles,
@@ -124,6 +127,14 @@ class Fitter:
             return _first_lost(self._template.render, fields) is None
         except Unprintable:
             return False
+
+
+def for_strict_template(messages: list[Json]) -> list[Json]:
+    """For a replica whose own template has refused `messages`. They stay if nothing may help."""
+    reordered = messages
+    for rewrite in _REORDERINGS:
+        reordered = rewrite(reordered)
+    return reordered if reordered != messages else alternate_roles(messages, user_after_tool=False)
 
 
 def _is_a_question(fields: Json) -> bool:

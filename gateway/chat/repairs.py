@@ -86,10 +86,12 @@ def without_empty_turns(messages: list[Json]) -> list[Json]:
     return kept or messages
 
 
-def alternate_roles(messages: list[Json]) -> list[Json]:
+def alternate_roles(messages: list[Json], user_after_tool: bool = True) -> list[Json]:
     """At most one system message, and never the user or the assistant twice in a row."""
     messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
-    strict = TemplateTraits(repeated_user=False, repeated_assistant=False)
+    strict = TemplateTraits(
+        repeated_user=False, repeated_assistant=False, user_after_tool=user_after_tool
+    )
     return _merge_turns(_one_system(messages), strict)
 
 

@@ -36,6 +36,10 @@ class UnreadableAttachment(Unsupported):
     """The model cannot take an image, a recording or a file. A note may stand in for it."""
 
 
+class HistoryRefused(InvalidRequest):
+    """A replica's own chat template refused the order of the messages. Another order may do."""
+
+
 class ContextOverflow(InvalidRequest):
     code = "context_length_exceeded"
 

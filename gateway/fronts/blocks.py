@@ -26,6 +26,8 @@ _CUT_SHORT = ("length", "content_filter")
 
 @dataclass(slots=True)
 class Block:
+    """A run of reasoning or text, or one tool call."""
+
     kind: Kind
     pieces: list[str] = field(default_factory=list)
     call_id: str = ""
@@ -39,6 +41,7 @@ class Block:
 
 
 def is_object(text: str) -> bool:
+    """Whether the text is one whole JSON object."""
     try:
         return isinstance(orjson.loads(text), dict)
     except orjson.JSONDecodeError:
@@ -46,6 +49,7 @@ def is_object(text: str) -> bool:
 
 
 def usage_detail(usage: Usage, group: str, name: str) -> int:
+    """A count from the details of a usage report, or 0 if the replica gave none."""
     details = (usage.details or {}).get(group)
     count = details.get(name) if isinstance(details, dict) else None
     return count if isinstance(count, int) else 0

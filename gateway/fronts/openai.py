@@ -24,12 +24,15 @@ class _StreamOptions(TypedDict, total=False):
 
 
 class Delivery(TypedDict):
+    """The fields that say where a request goes and how its answer comes, and not what it is."""
+
     model: str
     stream: NotRequired[bool | None]
     stream_options: NotRequired[_StreamOptions | None]
 
 
 def error_body(error: GatewayError) -> Json:
+    """An error in OpenAI's shape."""
     fields = {"message": error.message, "type": error.type, "param": error.param}
     if isinstance(error, ContextOverflow):
         # LangChain looks for the code in the text of the SDK's exception, which has only this.
@@ -51,6 +54,7 @@ def split_delivery(
 
 
 def usage_object(usage: Usage) -> Json:
+    """Token counts in OpenAI's shape."""
     counts = {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,
@@ -60,6 +64,7 @@ def usage_object(usage: Usage) -> Json:
 
 
 def finish_fields(finish: Finish) -> Json:
+    """A choice's `finish_reason`, and vLLM's `stop_reason` if a stop string ended it."""
     if finish.matched is None:
         return {"finish_reason": finish.reason}
     return {"finish_reason": finish.reason, "stop_reason": finish.matched}

@@ -1,8 +1,17 @@
 """One model's answer to one request: fanned out where need be, and resumed where it breaks."""
 
+from functools import partial
+
+from gateway.chat.fitting import for_strict_template
 from gateway.core.attachments import with_notes
-from gateway.core.concurrency import all_or_first_error
-from gateway.core.errors import ReplicaError, Unavailable, UnreadableAttachment
+from gateway.core.concurrency import all_or_first_error, off_loop_if_heavy
+from gateway.core.errors import (
+    HistoryRefused,
+    InvalidRequest,
+    ReplicaError,
+    Unavailable,
+    UnreadableAttachment,
+)
 from gateway.core.events import Backpressure, Event, Sink
 from gateway.core.memory import footprint
 from gateway.core.requests import TextRequest
@@ -14,6 +23,7 @@ from gateway.upstream.context import RequestContext
 from gateway.upstream.failover import run_with_failover
 
 _CHARACTERS_A_TOKEN = 4
+_MAX_REWRITES = 3  # One for attachments, and two for the order of the messages.
 
 
 class Generation:
@@ -54,17 +64,29 @@ class Generation:
     async def run(self) -> None:
         """Return once the sink has the whole answer."""
         self.stats.progress = self._progress
-        try:
-            await self._generate()
-        except UnreadableAttachment:
-            # Only now, because another replica of the pool might have taken it.
-            request = self._request
-            noted = request.kind == "chat" and not self.committed and with_notes(request.fields)
-            if not noted:
-                raise
-            self._begin(request.with_fields(noted[0]))
-            self.stats.note_dropped(noted[1])
-            await self._generate()
+        for _ in range(_MAX_REWRITES):
+            try:
+                return await self._generate()
+            except (UnreadableAttachment, HistoryRefused) as refusal:
+                # Only now, because a replica of the pool might have taken it as it was.
+                if self.committed or not await off_loop_if_heavy(partial(self._rewrite, refusal)):
+                    raise
+        return await self._generate()
+
+    def _rewrite(self, refusal: InvalidRequest) -> bool:
+        """Begin again with a history that the model may take. False if there is none."""
+        request = self._request
+        if request.kind != "chat":
+            return False
+        if isinstance(refusal, HistoryRefused):
+            fields = request.fields | {"messages": for_strict_template(request.messages)}
+        else:
+            fields, dropped = with_notes(request.fields) or (request.fields, ())
+            self.stats.note_dropped(dropped)
+        if fields == request.fields:
+            return False
+        self._begin(request.with_fields(fields))
+        return True
 
     async def _generate(self) -> None:
         groups = await self.plan()

@@ -17,15 +17,20 @@ _SLICE = 16_384
 
 @dataclass(frozen=True, slots=True)
 class Encoded:
+    """One input of an encoder model. `type_ids` tell a pair's two texts apart."""
+
     ids: list[int]
     type_ids: list[int]
 
 
 def fingerprint(source: bytes) -> str:
+    """Names a file's content, so that equal files can be recognised."""
     return hashlib.sha256(source).hexdigest()
 
 
 class Tokenizer:
+    """Turns text into token ids and back. It takes tens of MB, so models share it."""
+
     def __init__(self, source: bytes) -> None:
         """Raises `ValueError` unless `source` is the content of a `tokenizer.json`."""
         import tokenizers

@@ -37,6 +37,7 @@ _DELTA_FIELDS = {
 
 
 def error_body(error: GatewayError) -> Json:
+    """An error in Anthropic's shape."""
     general = "invalid_request_error" if error.status < 500 else "api_error"
     message = error.message
     if isinstance(error, ContextOverflow):
@@ -49,6 +50,8 @@ def error_body(error: GatewayError) -> Json:
 
 
 class MessagesEncoder(BlockEncoder):
+    """Writes one message, whole or as a stream of content blocks."""
+
     def __init__(self, request: TextRequest) -> None:
         super().__init__()
         self._model = request.model

@@ -60,6 +60,30 @@ def test_a_chat_route_gets_the_note_once_it_has_refused_the_image(
     assert [NOTE in shown(request) for request in replicas[model].requests] == [False, True]
 
 
+def test_a_history_that_a_replicas_template_refuses_is_sent_again_in_a_plainer_order(
+    gateway, replicas, stream
+):
+    def strict(request):
+        messages = request.json["messages"]
+        roles = "".join(message["role"][0] for message in messages)
+        if any(len(message.get("tool_calls", ())) > 1 for message in messages):
+            return [Fail("This model only supports single tool-calls at once!", 400)]
+        return [Fail("Unexpected role 'user' after role 'tool'", 400) if "tu" in roles else "Fine."]
+
+    replica = replicas["vllm"]
+    replica.always(strict)
+    calls = {"role": "assistant", "tool_calls": [CALL, CALL | {"id": "d"}]}
+    results = [{"role": "tool", "tool_call_id": each, "content": each} for each in "cd"]
+    chat(gateway, "vllm", [calls, *results, user("And?")], stream=stream).raise_for_status()
+    contents = [message.get("content") for message in replica.last.json["messages"]]
+    assert contents == ["Continue.", None, "c", "", "d\n\nAnd?"]
+
+    replica.requests.clear()
+    replica.always(Fail("Conversation roles must alternate", 400))
+    assert "must alternate" in chat(gateway, "vllm", [user("Hi")], stream=stream).text
+    assert len(replica.requests) == 1
+
+
 def test_a_replica_that_takes_the_image_is_preferred(gateway):
     for _ in range(4):
         answer = chat(gateway, "mixed", AFTER_A_SCREENSHOT).raise_for_status()
