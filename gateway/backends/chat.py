@@ -31,6 +31,11 @@ class ChatBackend(OpenAIBackend):
         super().__init__(capabilities, ignores)
         self.handles = self.handles & {"n", "truncate_prompt_tokens"}
 
+    def screen(self, job: BackendRequest) -> tuple[str, ...]:
+        dropped = super().screen(job)
+        is_lost = self.capabilities.hides_tools and job.fields.get("tools")
+        return (*dropped, "tools") if is_lost else dropped
+
     def encode(self, job: BackendRequest) -> EncodedRequest:
         body, engine, decoder = self.body(job), self.engine, _Decoder(job, self)
         if self.capabilities.thinks and _thinking_is_off(job.fields):

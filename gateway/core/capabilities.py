@@ -66,6 +66,7 @@ class Capabilities:
     root: str = "/v1"  # The path of OpenAI's routes, after the replica's URL.
     asleep: bool = False  # Whether a POST would first load the model, so that no probe sends one.
     thinks: bool | None = None  # Whether it takes `reasoning_effort`, where the server tells.
+    hides_tools: bool = False  # Whether its chat template is known to leave tools out.
     labels: tuple[str, ...] = ()  # A classifier's, where the server tells.
     max_batch_size: int = 0
     # The paths that requests have found to be absent, so that the next tries another first.

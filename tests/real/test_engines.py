@@ -59,6 +59,9 @@ def test_llama_cpps_router(stage, tmp_path):
             assert ask(gateway, "chat", model, stream, **options).text == " of France"
 
         wait_for(lambda: replica(gateway, model)["context_length"] == CONTEXT_LENGTH)
+        tools = [{"type": "function", "function": {"name": "now"}}]
+        answer = ask(gateway, "chat", model, tools=tools, max_tokens=1)
+        assert answer.headers["x-gateway-dropped"] == "tools"  # Its template has no place for them.
         assert ask(gateway, "completions", model, logprobs=0, max_tokens=1).only.logprobs
         assert server.loaded() == {model}
 

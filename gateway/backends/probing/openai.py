@@ -305,7 +305,8 @@ async def _with_props(asker: Asker, found: Capabilities) -> Capabilities:
             return replace(found, asleep=True)
     if source := props.get("chat_template"):
         served = ServedTemplate(source, props.get("bos_token"), props.get("eos_token"))
-        found = replace(found, template=served)
+        hides_tools = (props.get("chat_template_caps") or {}).get("supports_tools") is False
+        found = replace(found, template=served, hides_tools=hides_tools)
     if props.get("is_sleeping"):
         return replace(found, asleep=True)
     # Whatever comes of tokenising nothing is what the server adds.

@@ -122,7 +122,13 @@ async def _spaces(subject: Subject, baseline: _Baseline) -> Finding:
     for text in (streamed, whole):
         if re.search("quickbrown|brownfox|▁|Ġ", text) or re.fullmatch(r"[A-Za-z.,:!']{30,}", text):
             return "fault", f"Spaces are lost: {_quote(text)}. {_decoding_advice(subject)}"
-        if subject.known.traits.protocol == "triton" and re.match(r"(.{2,})\1(.+)\1\2", text, re.S):
+        growing = re.match(r"(.{2,}?)\1(.+?)\1\2", text, re.DOTALL)
+        # A weak model may repeat one word by itself.
+        if (
+            growing
+            and set(growing[2]) - set(growing[1])
+            and subject.known.traits.protocol == "triton"
+        ):
             return "fault", f"The text repeats: {_quote(text)}. Set `triton.text: cumulative`."
     if streamed.split() != whole.split() and "".join(streamed.split()) == "".join(whole.split()):
         return (
