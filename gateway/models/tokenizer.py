@@ -3,16 +3,20 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
-from gateway.core.errors import InvalidRequest
+from gateway.core.concurrency import checkpoint
+from gateway.core.errors import InvalidRequest, TooLarge
 
 if TYPE_CHECKING:
     from tokenizers import CompiledTokenizer, Encoding, Truncation
 
 # Looking ids up holds the GIL, so long lists are taken in slices that let other threads run.
 _SLICE = 16_384
+# The library needs some 30 times a text's size, and ends the process if it cannot have that.
+_LONG_TEXT = 2**20
+_MAX_BYTES = 8 * 2**20
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +59,15 @@ class Tokenizer:
         return self._encode(text, add_special_tokens).ids
 
     def count(self, text: str, add_special_tokens: bool = False) -> int:
-        return len(self._encode(text, add_special_tokens))
+        """Exact for up to a million characters. A longer text may be a token off for each."""
+        total, start = 0, 0
+        while len(text) - start > _LONG_TEXT:
+            end = start + _LONG_TEXT
+            space = text.rfind(" ", end - _SLICE, end)
+            end = space if space > start else end
+            total, start = total + len(self._encode(text[start:end], False)), end
+            checkpoint()
+        return total + len(self._encode(text[start:], add_special_tokens))
 
     def prefix(self) -> str:
         """The special tokens that are added before a text: a BOS, several tokens, or none."""
@@ -105,6 +117,8 @@ class Tokenizer:
         add_special_tokens: bool,
         truncation: "Truncation | None" = None,
     ) -> "Encoding":
+        bounded = partial(_within_bounds, is_truncated=truncation is not None)
+        text = bounded(text) if isinstance(text, str) else (bounded(text[0]), bounded(text[1]))
         try:
             return self._compiled.encode(
                 text, add_special_tokens=add_special_tokens, truncation=truncation
@@ -164,6 +178,19 @@ class Detokenizer:
         decode, context = self._compiled.decode, self._context if self._began else []
         text = decode(context + held, skip_special_tokens=self._skip)
         return text.removeprefix(decode(context, skip_special_tokens=self._skip))
+
+
+def _within_bounds(text: str, is_truncated: bool) -> str:
+    """The text, or enough of it to truncate. Raises `TooLarge` if it is too long to tokenise."""
+    if len(text) <= _LONG_TEXT:
+        return text
+    if is_truncated:
+        return text[:_LONG_TEXT]
+    if len(text) > _MAX_BYTES or len(text.encode(errors="surrogatepass")) > _MAX_BYTES:
+        raise TooLarge(
+            f"A text of over {_MAX_BYTES // 2**20} MB is too long to turn into token ids."
+        )
+    return text
 
 
 def _slices(ids: Sequence[int]) -> Iterator[Sequence[int]]:

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.core.errors import InvalidRequest
+from gateway.core.errors import InvalidRequest, TooLarge
 from gateway.models.tokenizer import Encoded, Tokenizer
 from tests.support.tokenizer import BOS, SPECIAL_IDS, TURN_END, sentencepiece_json, tokenizer_json
 
@@ -106,3 +106,12 @@ def test_an_invalid_byte_spoils_no_text_around_it(tokenizer):
 
 def test_a_tokenizer_knows_whether_lone_tokens_keep_their_spaces():
     assert (TOKENIZER.keeps_spaces(), SENTENCEPIECE.keeps_spaces()) == (True, False)
+
+
+def test_a_long_text_is_counted_in_pieces_and_an_outsized_one_is_not_encoded():
+    text = "word " * 500_000 + "x" * 1_500_000
+    assert TOKENIZER.count(text, add_special_tokens=True) == len(text) + 1
+    with pytest.raises(TooLarge, match="8 MB"):
+        TOKENIZER.encode(text * 3)
+    [truncated] = TOKENIZER.encode_inputs([text * 3], max_length=6)
+    assert truncated.ids == [BOS_ID, *b"word "]
