@@ -88,6 +88,13 @@ _TRITON_FAULT = _any_of(
     r"unknown model|not ready|cuda|out of memory|stub process|failed to process"
 )
 _TRITON_BUSY = _any_of(r"maximum queue size|request timeout expired|too many requests")
+# The log leaves a replica's own text out, so it tells the usual causes in these words.
+_CAUSES = (
+    (_any_of(r"out of memory|outofmemory|\boom\b|failed to allocate"), "it ran out of memory"),
+    (_UNKNOWN_MODEL, "it does not have the model"),
+    (_any_of(r"engine\w* ?(is )?(dead|died|encountered)|stub process"), "its engine has died"),
+    (_any_of(r"cuda|cublas|nccl"), "its GPU reported an error"),
+)
 
 
 def engine_failure(known: Capabilities, status: int, body: bytes) -> GatewayError:
@@ -101,7 +108,7 @@ def engine_failure(known: Capabilities, status: int, body: bytes) -> GatewayErro
     own = known.traits.fails_under_400
     may_be_own = type(error) is InvalidRequest and not _QUOTES_INPUT.search(message)
     if own and may_be_own and re.search(own, message, re.IGNORECASE):
-        return ReplicaError("The replica failed", quoting=message)
+        return _failed("The replica failed", message)
     return error
 
 
@@ -130,7 +137,7 @@ def openai_failure(status: int, body: bytes) -> GatewayError:
     if status in (429, 503):
         busy = ReplicaBusy if status == 429 else ReplicaLoading
         return busy(f"The replica is busy ({status})", quoting=message, retry_after=1)
-    return ReplicaError(f"The replica failed ({status})", quoting=message)
+    return _failed(f"The replica failed ({status})", message)
 
 
 def lacks_route(status: int, body: bytes) -> bool:
@@ -166,7 +173,7 @@ def triton_failure(status: int, body: bytes) -> GatewayError:
         return ReplicaBusy("The replica is busy", quoting=message, retry_after=1)
     if _TRITON_MISTAKE.search(message) and "cuda" not in message.lower():
         return InvalidRequest(message)
-    return ReplicaError("The replica failed", quoting=message)
+    return _failed("The replica failed", message)
 
 
 def infer_failure(status: int, body: bytes) -> GatewayError:
@@ -175,6 +182,13 @@ def infer_failure(status: int, body: bytes) -> GatewayError:
     message = _without_traceback(_message(_error_object(body), body))
     if status == 400 and type(error) is ReplicaError and not _TRITON_FAULT.search(message):
         return InvalidRequest(message)
+    return error
+
+
+def _failed(summary: str, message: str) -> ReplicaError:
+    error = ReplicaError(summary, quoting=message)
+    if cause := next((words for pattern, words in _CAUSES if pattern.search(message)), None):
+        error.summary = f"{summary}: {cause}."
     return error
 
 

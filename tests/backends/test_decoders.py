@@ -3,7 +3,7 @@
 import orjson
 import pytest
 
-from gateway.backends.failures import openai_failure
+from gateway.backends.failures import openai_failure, triton_failure
 from gateway.core.errors import ContextOverflow, InvalidRequest, ReplicaError
 from gateway.core.events import LOWEST_LOGPROB, Usage
 from tests.backends.reading import decoder_for, read_stream, read_whole
@@ -121,3 +121,18 @@ def test_each_of_tritons_events_holds_the_logprobs_of_its_own_tokens():
 def test_every_shape_of_error_keeps_its_message(status, body, kind):
     error = openai_failure(status, orjson.dumps(body))
     assert (type(error), error.message.endswith("No.")) == (kind, True)
+
+
+@pytest.mark.parametrize("failure", [openai_failure, triton_failure])
+@pytest.mark.parametrize(
+    ("status", "said", "cause"),
+    [
+        (500, "CUDA out of memory while reading my diary", "ran out of memory"),
+        (404, "The model `my diary` does not exist.", "does not have the model"),
+        (500, "EngineDeadError: my diary", "engine has died"),
+        (401, "my diary", "api_key"),
+    ],
+)
+def test_a_summary_names_the_cause_and_quotes_nothing(failure, status, said, cause):
+    summary = failure(status, b'{"error": "%b"}' % said.encode()).summary
+    assert cause in summary and "diary" not in summary
