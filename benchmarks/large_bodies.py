@@ -249,7 +249,7 @@ def main():
     words = parser.parse_args().words or [""]
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        vllm, triton = stack.enter_context(Vllm(context=2**30)), stack.enter_context(TritonVllm())
+        vllm, triton = stack.enter_context(Vllm("relayed", context=2**30)), stack.enter_context(TritonVllm("rendered"))
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=1024))
         start(stack, run_replica, listener, {"vllm": vllm.url, "triton": triton.url})
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -259,6 +259,8 @@ def main():
             "rendered": {"backends": [f"{url}/triton"], "api": "triton", "tokenizer": tokenizer},
         }
         gateway = stack.enter_context(Gateway(folder, {"models": models}, env={}))
+        for model in models:
+            assert send(gateway, *chat(model)) == {200: 1}, gateway.output
         gap = multiprocessing.get_context("spawn").RawValue("d")
         watcher = start(stack, watch_streams, gateway.port, gap)
         while not gap.value and watcher.is_alive():
