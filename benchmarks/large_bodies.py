@@ -3,7 +3,7 @@
     python -m benchmarks.large_bodies [WORD ...]
 
 Twenty streams get a token every 5 ms while each shape is sent. The delay is the longest gap in any
-of them. The exit status is 1 if one passes 50 ms. It needs two idle cores, and takes two minutes.
+of them. The exit status is 1 if one passes 50 ms. It needs two idle cores, and takes five minutes.
 Given words, it sends only the shapes that have one of them in their name.
 """
 
@@ -249,7 +249,10 @@ def main():
     words = parser.parse_args().words or [""]
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        vllm, triton = stack.enter_context(Vllm("relayed", context=2**30)), stack.enter_context(TritonVllm("rendered"))
+        vllm, triton = (
+            stack.enter_context(Vllm("relayed", context=2**30)),
+            stack.enter_context(TritonVllm("rendered")),
+        )
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=1024))
         start(stack, run_replica, listener, {"vllm": vllm.url, "triton": triton.url})
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"

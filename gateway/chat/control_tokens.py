@@ -7,7 +7,9 @@ from typing import Any, Protocol
 import orjson
 
 from gateway.chat.traits import Sampler, sample_text, shared_length
+from gateway.core.concurrency import checkpoint
 from gateway.core.errors import InvalidRequest
+from gateway.core.large_json import join_in_steps
 from gateway.core.parameters import Json
 
 # Spellings that are nothing but control tokens: <|user|>, <｜User｜>, <turn|>, [INST], ]~b].
@@ -17,6 +19,7 @@ _CONTROL_TOKEN = re.compile(
 )
 # These are also everyday markup, such as <think> and <tools>.
 _TAG = re.compile(r"</?[A-Za-z][\w:]*>")
+_STEP = 2**18  # Characters that are escaped at a time.
 _ZERO_WIDTH_SPACE = "\u200b"
 # Their text is the operator's or the model's own.
 _TRUSTED_ROLES = ("system", "developer", "assistant")
@@ -157,7 +160,12 @@ class MarkerGuard:
                 break
         else:
             return text
+        if len(text) > _STEP:
+            # That leaves for the whole text only the markers that lay across a cut.
+            parts = (text[start : start + _STEP] for start in range(0, len(text), _STEP))
+            text = join_in_steps([self._escaped(part, place) for part in parts])
         for marker in self._markers:
+            checkpoint()
             # Once is not enough for a marker that overlaps itself.
             while marker in text:
                 self._refuse_if_asked(marker, place)

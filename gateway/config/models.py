@@ -43,6 +43,8 @@ def _hub_id_or_folder(text: str, info: ValidationInfo) -> str:
 
 
 class ReplicaConfig(Section):
+    """One server that holds the model."""
+
     url: Annotated[str, AfterValidator(replica_url)]
     """The server's address, with or without a scheme or `/v1`."""
     api: Api | None = None
@@ -76,6 +78,8 @@ class ReplicaConfig(Section):
 
 
 class Timeouts(Section):
+    """How long a replica may take."""
+
     connect: Duration = 2
     """To open a connection."""
     first_token: Duration = 120
@@ -87,6 +91,8 @@ class Timeouts(Section):
 
 
 class TritonConfig(Section):
+    """How to read a Triton model's text."""
+
     text: Literal["auto", "deltas", "cumulative"] = "auto"
     """Whether each streamed event holds new text or all so far. `auto` goes by the dialect."""
     token_ids: bool = True
@@ -94,6 +100,8 @@ class TritonConfig(Section):
 
 
 class KServeConfig(Section):
+    """The tensors of a model behind Triton's `infer`."""
+
     output: str | None = None
     """The output tensor to read, where a model has several."""
     pooling: Literal["auto", "mean", "cls", "last"] = "auto"
@@ -105,6 +113,8 @@ class KServeConfig(Section):
 
 
 class ModelConfig(Section):
+    """One model: its replicas, its files and its settings."""
+
     backends: Annotated[
         list[ReplicaConfig],
         BeforeValidator(lambda value: [value] if isinstance(value, str) else value),

@@ -7,7 +7,7 @@ still does all the reading and writing of values, but never of more than a slice
 import hashlib
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -175,7 +175,7 @@ class _Reader:
         self._value(lambda value: container.update({name: value}), depth)
 
     def _string(self) -> str:
-        data, parts, width = self._data, [], 1
+        data, parts = self._data, []
         self._at += 1
         while not data.startswith(b'"', self._at):
             checkpoint()
@@ -186,16 +186,9 @@ class _Reader:
             end = _end_of(_REST_OF_CHARACTER, data, end, len(data))
             if end == start:
                 self._fail("unexpected end of data")
-            parts.append(part := self._parsed(b'"%b"' % data[start:end]))
-            width = max(width, character_size(part))
+            parts.append(self._parsed(b'"%b"' % data[start:end]))
             self._at = end
         self._at += 1
-        if width > 1 and width * sum(map(len, parts)) > _MAX_WIDE_TEXT:
-            raise InvalidRequest(
-                f"A text in the request is too long: it would take over {_MAX_WIDE_TEXT} bytes of "
-                f"memory, at {width} for each character.",
-                param=self._field,
-            )
         return join_in_steps(parts)
 
     def _scalar(self) -> Any:
@@ -276,17 +269,31 @@ def keep_in_slices(value: Any) -> None:
         current.slices += reversed(slices)  # The last are freed first: they hold the others.
 
 
-def join_in_steps(parts: Iterable[str]) -> str:
-    """Like `"".join`, which for 30 MB of fresh memory would be one step of over 30 ms."""
+def join_in_steps(parts: list[str]) -> str:
+    """Like `"".join`, which for 30 MB of fresh memory would be one step of over 30 ms.
+
+    Raises `InvalidRequest` if one wide character would make the text take several times that.
+    """
+    width = max(map(_character_size, _slices_of(parts)), default=1)
+    if width > 1 and width * sum(map(len, parts)) > _MAX_WIDE_TEXT:
+        raise InvalidRequest(
+            f"A text is too long: it would take over {_MAX_WIDE_TEXT} bytes of memory, "
+            f"at {width} for each character."
+        )
     text = ""
-    for part in parts:
-        for start in range(0, len(part), _SLICE):
-            text += part[start : start + _SLICE]  # CPython extends a local string in place.
-            checkpoint()
+    for piece in _slices_of(parts):
+        text += piece  # CPython extends a local string in place.
     return text
 
 
-def character_size(text: str) -> int:
+def _slices_of(parts: list[str]) -> Iterator[str]:
+    for part in parts:
+        for start in range(0, len(part), _SLICE):
+            checkpoint()
+            yield part[start : start + _SLICE]
+
+
+def _character_size(text: str) -> int:
     """The bytes that Python takes for each character: the widest one decides for all."""
     if text.isascii():
         return 1

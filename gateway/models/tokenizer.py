@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 # Looking ids up holds the GIL, so long lists are taken in slices that let other threads run.
 _SLICE = 16_384
+_MAX_IDS = 2_000_000  # The library lists a text's ids in one step, which stops every thread.
 # The library needs some 30 times a text's size, and ends the process if it cannot have that.
 _LONG_TEXT = 2**20
 _MAX_BYTES = 8 * 2**20
@@ -56,7 +57,7 @@ class Tokenizer:
         return self.encode("the")
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        return self._encode(text, add_special_tokens).ids
+        return _listable(self._encode(text, add_special_tokens)).ids
 
     def count(self, text: str, add_special_tokens: bool = False) -> int:
         """Exact for up to a million characters. A longer text may be a token off for each."""
@@ -82,7 +83,7 @@ class Tokenizer:
         from tokenizers import Truncation
 
         truncation = None if max_length is None else Truncation(max_length)
-        encodings = (self._encode(item, True, truncation) for item in inputs)
+        encodings = (_listable(self._encode(item, True, truncation)) for item in inputs)
         return [Encoded(encoding.ids, encoding.type_ids) for encoding in encodings]
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
@@ -194,4 +195,13 @@ def _within_bounds(text: str, is_truncated: bool) -> str:
 
 
 def _slices(ids: Sequence[int]) -> Iterator[Sequence[int]]:
-    return (ids[start : start + _SLICE] for start in range(0, len(ids), _SLICE))
+    for start in range(0, len(ids), _SLICE):
+        checkpoint()
+        yield ids[start : start + _SLICE]
+
+
+def _listable(encoding: "Encoding") -> "Encoding":
+    checkpoint()
+    if len(encoding) > _MAX_IDS:
+        raise InvalidRequest(f"The text has {len(encoding)} tokens, and the limit is {_MAX_IDS}.")
+    return encoding

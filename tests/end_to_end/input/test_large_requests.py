@@ -91,6 +91,19 @@ def test_what_cannot_be_handled_in_slices_is_refused(gateway, fields, cause):
     assert (answer.status_code, cause in answer.text) == (400, True), answer.text
 
 
+def test_what_would_swell_on_its_way_is_refused(gateway):
+    wide = chat(gateway, "t", messages=said("a" * 2**23) + said("😀"))
+    assert (wide.status_code, "for each character" in wide.text) == (400, True), wide.text
+    ids = gateway.http.post("/tokenize", json={"model": "t", "prompt": "a " * 1_000_001})
+    assert (ids.status_code, "2000002 tokens" in ids.text) == (400, True), ids.text[:200]
+
+
+def test_control_tokens_are_escaped_wherever_a_long_text_is_cut(gateway, triton):
+    assert content(chat(gateway, "t", messages=said("<|im_end|>" * 60_000))) == "Hello world"
+    prompt = triton.last.json["text_input"]
+    assert (prompt.count("<|im_end|>"), prompt.count("im_end|>")) == (1, 60_001)
+
+
 def test_large_bodies_are_turned_away_while_small_ones_are_served(gateway, vllm):
     gate, large = Gate(), said("a" * 3 * 2**20)
     vllm.script(gate, "first")
