@@ -8,7 +8,7 @@ from typing import Protocol
 from gateway.backends.failures import mentions_missing_template
 from gateway.backends.framing import AnswerReader
 from gateway.chat.guiding import UnmetDemand
-from gateway.core.backend import BackendRequest, Decoder
+from gateway.core.backend import Backend, BackendRequest, Decoder
 from gateway.core.concurrency import off_loop_if_heavy
 from gateway.core.errors import DamagedStream, InvalidRequest, NoChatTemplate, ReplicaError
 from gateway.core.events import (
@@ -233,7 +233,7 @@ class ChoiceGroup(UpstreamTask):
             return False
         if self.committed:
             steps = self.choices[0].steps
-            if steps and not steps.can_move_to(prepared):
+            if (steps and not steps.can_move_to(prepared)) or _strips_space(prepared.backend):
                 return False
             return self._can_resume(self._for_step(prepared))
         return self._n == 1 or len(self.choices) == 1 or "n" in prepared.backend.handles
@@ -501,6 +501,12 @@ class ChoiceGroup(UpstreamTask):
         # A resumed choice's prompt includes what had been generated.
         tokens = max(reported.prompt_tokens - first.spent, 0)
         self._owner.usage.add_prompts(numbers, tokens)
+
+
+def _strips_space(backend: Backend) -> bool:
+    """Whether it drops the space that begins its text, which would join two words on resuming."""
+    steps = backend.capabilities.steps
+    return bool(steps and steps.keeps_spaces is False and "token_ids" not in backend.handles)
 
 
 def _is_preamble(event: Event) -> bool:

@@ -5,7 +5,9 @@ import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from gateway.core.events import Backpressure, Event, Finish, Usage
+from gateway.cache import CacheControl
+from gateway.config.schema import Limits
+from gateway.core.events import Backpressure, Event, Finish, Sink, Usage
 from gateway.core.parameters import Json
 from gateway.core.reply import collect
 from gateway.core.requests import TextRequest
@@ -29,14 +31,13 @@ async def generate(
     request: TextRequest,
     encoder: Encoder,
     before_ending: Callable[[bytes], Awaitable[bytes]] | None = None,
+    operation: Callable[[TextRequest, Limits, Sink, CacheControl], TextOperation] = TextOperation,
 ) -> None:
     """Answer a request. `before_ending` gets the answer's last bytes, and may replace them."""
     call.log.stream, call.log.dropped = request.stream, request.dropped
     sink = StreamedAnswer(call, encoder) if request.stream else WholeAnswer(call, encoder)
     try:
-        await call.serve(
-            TextOperation(request, call.runtime.config.limits, sink, call.cache_control)
-        )
+        await call.serve(operation(request, call.runtime.config.limits, sink, call.cache_control))
         if before_ending is None:
             return sink.finish()
         ending = sink.encoded()

@@ -3,13 +3,13 @@
 from collections.abc import Awaitable, Callable
 from functools import partial
 from importlib.metadata import version as installed_version
+from typing import Any
 
 import orjson
 
 from gateway.core.capabilities import Capabilities, in_order
 from gateway.core.concurrency import off_loop_if_heavy
 from gateway.core.errors import NotFound, Unavailable, Unsupported
-from gateway.core.events import Sink
 from gateway.core.parameters import Json
 from gateway.core.requests import TextRequest
 from gateway.fronts import triton
@@ -22,7 +22,7 @@ from gateway.pipeline.text import TextOperation
 from gateway.routes.call import HttpCall
 from gateway.routes.models import named_in_path
 from gateway.routes.route import GET, POST, Route
-from gateway.routes.text import StreamedAnswer, WholeAnswer
+from gateway.routes.text import WholeAnswer, generate
 from gateway.upstream.context import RequestContext
 
 _EXTENSIONS = ("binary_tensor_data", "classification", "model_configuration", "parameters")
@@ -31,11 +31,9 @@ _EXTENSIONS = ("binary_tensor_data", "classification", "model_configuration", "p
 class _Generate(TextOperation):
     """A request for text, which only a model with the version in the path may answer."""
 
-    def __init__(
-        self, call: HttpCall, request: TextRequest, encoder: triton.GenerateEncoder, sink: Sink
-    ) -> None:
-        super().__init__(request, call.runtime.config.limits, sink, call.cache_control)
-        self._encoder, self._version = encoder, call.path_parameter("version")
+    def __init__(self, version: str, encoder: triton.GenerateEncoder, *others: Any) -> None:
+        super().__init__(*others)
+        self._version, self._encoder = version, encoder
 
     async def apply_settings(self, target: Target) -> tuple[str, ...]:
         if self._version:
@@ -51,12 +49,8 @@ class _Generate(TextOperation):
 
 async def _generate(streams: bool, call: HttpCall) -> None:
     request, encoder = await call.decoded(partial(_decode, call, streams=streams))
-    sink = StreamedAnswer(call, encoder) if request.stream else WholeAnswer(call, encoder)
-    try:
-        await call.serve(_Generate(call, request, encoder, sink))
-        sink.finish()
-    finally:
-        sink.close()
+    operation = partial(_Generate, call.path_parameter("version"), encoder)
+    await generate(call, request, encoder, operation=operation)
 
 
 def _decode(
@@ -65,7 +59,6 @@ def _decode(
     name, limits = call.path_parameter("model"), call.runtime.config.limits
     request, encoder = triton.decode(name, "1", streams, limits, body)
     request.size = call.size
-    call.log.stream, call.log.dropped = request.stream, request.dropped
     return request, encoder
 
 
@@ -73,8 +66,9 @@ async def _infer(call: HttpCall) -> None:
     length, limits = call.headers.get(HEADER_LENGTH.encode()), call.runtime.config.limits
     tensors = await call.parsed(lambda body: InferRequest(body, length, limits))
     name, model = await named_in_path(call)
+    version = call.path_parameter("version")
     if _relays(model):
-        operation = InferOperation(name, call.path_parameter("version"), tensors, call.size)
+        operation = InferOperation(name, version, tensors, call.size)
         await call.serve(operation)
         answer, header_length = operation.answer
     else:
@@ -82,7 +76,7 @@ async def _infer(call: HttpCall) -> None:
             lambda: _decode(call, tensors.as_generate(triton.OUTPUTS), streams=False)
         )
         sink = WholeAnswer(call, encoder)
-        await call.serve(_Generate(call, request, encoder, sink))
+        await call.serve(_Generate(version, encoder, request, limits, sink, call.cache_control))
         answer, header_length = tensors.answer(orjson.loads(sink.encoded()), triton.OUTPUTS)
     if header_length is None:
         return call.respond(answer)

@@ -82,9 +82,11 @@ class TensorRTCore(TensorRTEnsemble):
         if ends:
             inputs["end_id"] = ends[0]
         stops = [[token_id] for token_id in (*ends[1:], *(fields.get("stop_token_ids") or ()))]
-        if not stream:
-            # A stream is simply closed at a stop string. This only spares the GPU some work.
-            stops += [ids for ids in self._words(fields.get("stop")) if ids[0] not in ends]
+        decode = self._tokenizer.decode
+        for word in self._words(fields.get("stop")):
+            # A stream is simply closed at a stop string, unless that has a hidden special token.
+            if word[0] not in ends and (not stream or decode(word, True) != decode(word)):
+                stops.append(word)
         for name, words in (("stop", stops), ("bad", self._words(fields.get("bad_words"), " "))):
             if words:
                 inputs[f"{name}_words_list"] = _word_list(words)

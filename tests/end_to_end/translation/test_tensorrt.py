@@ -46,6 +46,12 @@ MODELS = {
         tokenizer={"vocabulary": sentencepiece_json()},
         model="ensemble",
     ),
+    "stripping-pair": served_by(
+        lambda: [
+            TritonTensorRT(sentencepiece_json(), {"accumulate_tokens": "true"}) for _ in range(2)
+        ],
+        model=BLS,
+    ),
 }
 IN_IDS = ["ensemble", "bls", "core", "whole", "old-core", "no-bos"]
 IN_TEXT = ["off", "guarded", "censored", "multimodal", "other-tokenizer", "no-vocabulary"]
@@ -115,6 +121,13 @@ def test_a_stream_is_resumed_in_the_middle_of_a_character(gateway, pools):
     assert ask(gateway, "chat", "pair", stream=True).outcome == ("The quick猫 fox", "stop")
 
 
+def test_a_stream_is_not_resumed_where_a_space_would_be_lost(gateway, pools):
+    for replica in pools["stripping-pair"]:
+        replica.script("The", CUT)
+    answer = ask(gateway, "chat", "stripping-pair", stream=True)
+    assert (answer.choices[0].text, bool(answer.error)) == ("The", True)
+
+
 @pytest.mark.parametrize("model", ["ensemble", "whole"])
 def test_limits_and_stops(gateway, replicas, model, front, stream):
     def outcome(*steps, **options):
@@ -124,6 +137,7 @@ def test_limits_and_stops(gateway, replicas, model, front, stream):
 
     assert outcome("The quick brown fox", max_tokens=2) == ("The quick", "length")
     assert outcome("The quick brown fox", stop=["own f"]) == ("The quick br", "stop")
+    assert outcome("The", BOS_ID, "fox", stop=[BOS]) == ("The", "stop")
     assert outcome("The", 33, "fox", stop_token_ids=[33]) == ("The", "stop")
     assert outcome("The", END_ID, "fox", ignore_eos=True) == ("The fox", "stop")
 
