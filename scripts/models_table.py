@@ -1,4 +1,4 @@
-"""Writes the generated tables of docs/models.md.
+"""Writes the generated tables of docs/models.md and benchmarks/README.md.
 
 Usage: .venv/bin/python scripts/models_table.py CORPUS
 
@@ -23,6 +23,7 @@ from gateway.core.parameters import Json
 from gateway.core.reply import collect
 
 MODELS_PAGE = Path(__file__).parents[1] / "docs/models.md"
+REPORT = Path(__file__).parents[1] / "benchmarks/README.md"
 _REFERENCE_TIME = datetime(2026, 1, 15, 12)
 
 
@@ -145,8 +146,9 @@ def _table(header: list[str], rows: list[list[str]]) -> str:
 
 
 def main(corpus: Path) -> None:
+    models = models_table([Model(corpus, name) for name in index(corpus)])
+    REPORT.write_text(with_table(REPORT.read_text("utf-8"), "models", models), "utf-8")
     page = MODELS_PAGE.read_text("utf-8")
-    page = with_table(page, "models", models_table([Model(corpus, n) for n in index(corpus)]))
     page = with_table(page, "formats", formats_table())
     page = with_table(page, "reasoning", reasoning_table())
     MODELS_PAGE.write_text(page, "utf-8")

@@ -9,8 +9,8 @@ import uvloop
 from benchmarks.fleet import cost, workload
 from benchmarks.fleet.replay import PEERS, Result, Scenario, replay
 from benchmarks.overhead import report
-from benchmarks.overhead.servers import ROOT
 
+HERE = Path(__file__).parent
 FLEETS = {
     "Even": Scenario(),
     "Uneven": Scenario(replicas=10, instances=3, slow=2, bypass=8),
@@ -49,7 +49,7 @@ def run(router: str, scenario: Scenario, load: list[workload.Request], span: flo
 def publish(name: str, text: str) -> None:
     print(text, end="\n\n", flush=True)
     if options.write:
-        report.replace_section(ROOT / "docs/balancing.md", name, text)
+        report.replace_section(HERE / "README.md", name, text)
 
 
 def placement() -> None:
@@ -75,7 +75,7 @@ def placement() -> None:
     setting += f"\nThe peers are {' and '.join(peers)}." if peers else ""
     publish("placement", f"{setting}\n\n{report.table(*rows)}")
     if options.write:
-        plot(results, ROOT / "docs/images/fleet.svg")
+        plot(results, HERE / "fleet.svg")
 
 
 def plot(results: dict[str, dict[str, Result]], path: Path) -> None:

@@ -9,7 +9,7 @@ import pytest
 
 from gateway.chat.syntax import detect_syntax
 from gateway.chat.syntax.markers import MARKER
-from scripts.models_table import MODELS_PAGE, Model, index, models_table, with_table
+from scripts.models_table import REPORT, Model, index, models_table, with_table
 from tests.chat.syntax.answers import (
     QUESTION,
     end_tokens,
@@ -97,7 +97,7 @@ def test_no_output_is_left_out():
 
 
 def test_the_table_of_models_is_current():
-    page = MODELS_PAGE.read_text("utf-8")
+    page = REPORT.read_text("utf-8")
     table = models_table([model(name) for name in INDEX])
     assert page == with_table(page, "models", table), "run scripts/models_table.py"
 
