@@ -23,14 +23,15 @@ parser = argparse.ArgumentParser(
 )
 parser.add_argument("--part", nargs="+", choices=PARTS, default=PARTS)
 parser.add_argument("--trace", type=Path, help="in Mooncake's format; default: a synthetic load")
-parser.add_argument("--minutes", type=float, default=5, help="simulated, for each run")
+parser.add_argument("--minutes", type=float, default=4, help="simulated, for each run")
 parser.add_argument("--speed", type=float, default=15, help="simulated seconds to a real one")
 parser.add_argument("--routers", nargs="+", choices=(*ROUTERS, "least_busy"), default=ROUTERS)
-parser.add_argument("--peer-flags", metavar="'FLAGS'", help="in place of the peers' best")
+parser.add_argument("--peer-flags", metavar="'FLAGS'", help="one more setting to try on the peers")
 parser.add_argument("--write", action="store_true", help="update docs/balancing.md and its plot")
 options = parser.parse_args()
 if options.peer_flags:
-    PEERS.update(dict.fromkeys(PEERS, options.peer_flags))
+    for settings in PEERS.values():
+        settings.append(options.peer_flags)
 
 most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
 resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -46,6 +47,13 @@ def run(router: str, scenario: Scenario, load: list[workload.Request], span: flo
     return uvloop.run(replay(router, scenario, load, span, options.speed))
 
 
+def run_at_its_best(router: str, scenario: Scenario) -> Result:
+    runs = [
+        run(f"{router} {flags}", scenario, requests, seconds) for flags in PEERS.get(router, [""])
+    ]
+    return min(runs, key=lambda each: (each.lost, each.first_token))
+
+
 def publish(name: str, text: str) -> None:
     print(text, end="\n\n", flush=True)
     if options.write:
@@ -54,7 +62,7 @@ def publish(name: str, text: str) -> None:
 
 def placement() -> None:
     results = {
-        fleet: {router: run(router, scenario, requests, seconds) for router in options.routers}
+        fleet: {router: run_at_its_best(router, scenario) for router in options.routers}
         for fleet, scenario in FLEETS.items()
     }
     rows = [
@@ -68,11 +76,15 @@ def placement() -> None:
             name = router if router in PEERS else f"`{router}`"
             rows.append((fleet, name, *times, f"{each.cached:.0%}", str(each.lost)))
     source = f"the trace `{options.trace.name}`" if options.trace else "the synthetic load"
-    peers = [f"{p} {report.version(p)} (`{PEERS[p]}`)" for p in PEERS if p in options.routers]
+    peers = [f"{p} {report.version(p)}" for p in PEERS if p in options.routers]
     setting = (
         f"{len(requests):,} requests of {source}, in {options.minutes:g} minutes. One run each."
     )
-    setting += f"\nThe peers are {' and '.join(peers)}." if peers else ""
+    setting += (
+        f"\nThe peers are {' and '.join(peers)}, each at the best of its settings tried."
+        if peers
+        else ""
+    )
     publish("placement", f"{setting}\n\n{report.table(*rows)}")
     if options.write:
         plot(results, HERE / "fleet.svg")
@@ -117,7 +129,7 @@ def batch() -> None:
 
 
 def costs() -> None:
-    runs = cost.measure_costs(rounds=5)
+    runs = cost.measure_costs(rounds=4)
     rows = [("CPU for a request of 1 kB", f"{cost.SMALL} replicas", f"{cost.LARGE:,}", "Ratio")]
     for policy in cost.POLICIES:
         small, large = runs[policy, cost.SMALL], runs[policy, cost.LARGE]

@@ -18,13 +18,14 @@ from gateway.core.http import Endpoint, HttpRequest, Transport
 from gateway.transport import create_transport
 from tests.support.ports import free_port
 
-# Each peer's flags, as found best by `--peer-flags`.
+_TIGHT = "--balance-abs-threshold 4 --balance-rel-threshold 1.2"
+# The flags to try for each peer. smg's interval is about its default, in simulated time.
 PEERS = {
-    "smg": "--policy cache_aware --load-monitor-interval 1",
-    "vllm-router": "--policy cache_aware",
+    "smg": [f"--policy cache_aware --load-monitor-interval 1 {more}" for more in ("", _TIGHT)],
+    "vllm-router": [f"--policy cache_aware {more}" for more in ("", _TIGHT)],
 }
 _CHAT_KEY, _BATCH_KEY = "sk-benchmark-chat-0123456789", "sk-benchmark-batch-0123456789"
-_PATIENCE = 240  # Simulated seconds after the last arrival. An answer that is later is lost.
+_PATIENCE = 200  # Simulated seconds after the last arrival. An answer that is later is lost.
 _GREETING = Request(0, (0,), 8, 1)
 
 
@@ -63,9 +64,10 @@ class Result:
 
 class _Routers(Servers):
     def start(self, router: str, scenario: Scenario, urls: list[str]) -> list[Server]:
-        """`router` is a peer's name, or a value of `balance`."""
-        if router in PEERS:
-            return [self._peer(router, urls) for _ in range(scenario.instances)]
+        """`router` is a peer's name with its flags, or a value of `balance`."""
+        name, *flags = router.split()
+        if name in PEERS:
+            return [self._peer(name, flags, urls) for _ in range(scenario.instances)]
         keys = [
             {"name": "chat", "key": _CHAT_KEY},
             {"name": "batch", "key": _BATCH_KEY, "priority": scenario.batch_priority},
@@ -75,13 +77,13 @@ class _Routers(Servers):
             config["redis"] = {"url": f"redis://127.0.0.1:{self.redis().port}"}
         return [self.gateway(config, cores=ALL_CORES) for _ in range(scenario.instances)]
 
-    def _peer(self, name: str, urls: list[str]) -> Server:
+    def _peer(self, name: str, flags: list[str], urls: list[str]) -> Server:
         port = free_port()
         command = [ROOT / ".servers" / name / "bin" / name]
         command += ["launch", "--disable-tokenizer-autoload"] if name == "smg" else []
         command += ["--host", "127.0.0.1", "--port", port, "--worker-urls", *urls]
         command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
-        return self._start([*command, *PEERS[name].split()], port, ALL_CORES, "/v1/models")
+        return self._start([*command, *flags], port, ALL_CORES, "/v1/models")
 
 
 class _Stopwatch:

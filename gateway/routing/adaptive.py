@@ -37,6 +37,9 @@ _STREAM_PATIENCE = 0.3
 _WHOLE_PATIENCE = 3.0
 _FLOWING = 0.05
 _MIN_PATIENCE = 0.025  # Seconds. Holding a request back would cost more than it saves.
+# A saturated replica's prefills are let run out once in this many rounds. Otherwise one slow sample
+# could make a standing queue look like its normal speed.
+_REMEASURE = 8
 # Slow start: pending jobs may reach twice what the replica has answered with, plus this many.
 _CAUTIOUS_WINDOW = 4  # For low priority, and where requests have lately queued.
 _WINDOW = 32
@@ -166,6 +169,12 @@ class Adaptive:
         if wait > _MIN_PATIENCE and wait > self._patience(backlog):
             backlog.caution = _MEMORY
             return False
+        if (
+            backlog.caution
+            and backlog.crowded > _REMEASURE * backlog.depth
+            and self._flows(backlog)
+        ):
+            return False
         beyond = len(backlog.jobs) - 2 * backlog.depth
         if low or backlog.caution:
             return beyond < _CAUTIOUS_WINDOW
@@ -212,6 +221,9 @@ class Adaptive:
         job.began = now
         job.backlog.remove(job, now)
         job.backlog.learn(job, latency)
+        if job.low and (load := job.load).allowance:
+            # It may have been quicker than its forecast.
+            load.next_low = min(load.next_low, job.sent + latency / load.allowance)
 
     def end(self, job: Job, answered: bool, now: float) -> None:
         """The job has left its replica, with a whole answer or without."""
@@ -295,10 +307,12 @@ class Adaptive:
             return self._streams.latency / self._streams.work
         return _PREFILL_SHARE * self._wholes.latency / self._wholes.work
 
+    def _flows(self, backlog: Backlog) -> bool:
+        """Whether its jobs are streams indeed. Some servers send a stream in one piece."""
+        return backlog.model is self._streams and self._decode > _FLOWING * self._streams.latency
+
     def _patience(self, backlog: Backlog) -> float:
-        # Some servers send a stream in one piece.
-        flows = backlog.model is self._streams and self._decode > _FLOWING * self._streams.latency
-        share = _STREAM_PATIENCE if flows else _WHOLE_PATIENCE
+        share = _STREAM_PATIENCE if self._flows(backlog) else _WHOLE_PATIENCE
         return share * backlog.baseline * backlog.model.latency
 
     def _occupancy(self, backlog: Backlog, work: int) -> float:

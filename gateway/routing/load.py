@@ -52,7 +52,8 @@ class LatencyModel:
     def learn(self, work: int, latency: float) -> None:
         """One step of a least-squares fit that forgets."""
         self.samples += 1
-        step = 1 / min(self.samples, _POOL_MEMORY)
+        # The first samples are soon outweighed, since a cold start is slow.
+        step = max(3 / (self.samples + 2), 1 / _POOL_MEMORY)
         more_work, more_latency = work - self.work, max(latency, _TINY) - self.latency
         self.work += step * more_work
         self.latency += step * more_latency
@@ -84,6 +85,7 @@ class Backlog:
         "baseline",
         "busy_since",
         "caution",
+        "crowded",
         "delay",
         "depth",
         "handicap",
@@ -104,6 +106,7 @@ class Backlog:
         self.baseline = 1.0
         self.delay = 0.0  # Seconds of waiting for each byte of work ahead.
         self.depth = 0.0  # The most pending jobs with which it has lately answered.
+        self.crowded = 0  # Its answers since the last that had nothing ahead.
         self.caution = 0  # For so many more answers, it counts as a replica that can saturate.
         self._observed = self._expected = self._excess = self._ahead = 0.0
         self._sampled_at = 0
@@ -146,19 +149,21 @@ class Backlog:
         self.depth = max(self.depth * keep, job.depth + 1)
         self.caution -= self.caution > 0
         if job.depth:
+            self.crowded += 1
             self._excess = self._excess * keep + latency - self.baseline * expected
             self._ahead = self._ahead * keep + job.ahead
             self.delay = max(self._excess, 0.0) / (self._ahead + model.work / 2)
             return
-        self.baseline = latency / expected if model.samples else 1.0
+        self.crowded, measured = 0, latency
         if model.samples >= _QUEUEING_MEMORY:
             latency = min(latency, _MAX_SURPRISE * self.slowness * (expected + model.latency))
             keep = 1 - 1 / _SPEED_MEMORY
             self._observed = self._observed * keep + latency
             self._expected = self._expected * keep + expected
             self._judge_speed()
-        self.baseline = max(self.baseline, self.slowness)
         model.learn(job.work, latency)
+        ratio = measured / (model.base + model.slope * job.work)
+        self.baseline = max(ratio, (self.baseline + ratio) / 2)
         self._sampled_at = model.samples
 
     def age(self, replicas: int) -> None:

@@ -130,7 +130,7 @@ class Peers:
         reader = self._reader
         self.connect(None)
         if reader:
-            await asyncio.wait([reader])
+            await asyncio.wait([reader], timeout=2 * _READ_WAIT)
 
     def tell(self, job: Job, event: int, facts: object) -> None:
         """Send one event of a job soon."""
@@ -211,9 +211,13 @@ class Peers:
         for ledger in ledgers:
             ledger.adaptive.divide(position, len(self._peers) + 1)
 
+    def _is_wanted(self) -> bool:
+        """Cancelling the reader is not enough, since the client may swallow a cancellation."""
+        return self._reader is asyncio.current_task()
+
     async def _keep_reading(self, redis: RedisLink) -> None:
         last_error = ""
-        while True:
+        while self._is_wanted():
             try:
                 await self._read(redis)
             except RedisUnavailable as error:
@@ -240,7 +244,7 @@ class Peers:
             hello = orjson.dumps({"from": self._id, "news": [], "hello": True})
             position = await call(*_append(redis, hello))
             await call("PEXPIRE", stream, _STREAM_LIFETIME_MS)
-            while True:
+            while self._is_wanted():
                 for _, entries in await call("XREAD", "BLOCK", wait, "STREAMS", stream, position):
                     position = entries[-1][0]
                     for _, fields in entries:

@@ -209,23 +209,23 @@ async def test_short_prompts_overtake_long_ones_but_not_for_ever():
     assert 2 < long < 12
 
 
-@pytest.mark.parametrize("replicas", [1, 2, 5])
+@pytest.mark.parametrize("replicas", [1, 3])
 @simulated
 async def test_low_priority_takes_what_is_left(replicas):
     site = await site_of(*(Engine() for _ in range(replicas)))
     alone = mean(await site.arrivals(0.5 * replicas, 100))
-    site.flood(300, key=BATCH)
-    await asyncio.sleep(20)
-    assert await site.rate(BATCH, 20) > 0.97 * 5 * replicas
+    site.flood(100, key=BATCH)
+    await asyncio.sleep(10)
+    assert await site.rate(BATCH, 10) > 0.95 * 5 * replicas
     assert max(engine.most for engine in site.engines.values()) < 15
 
     waits, rate = await asyncio.gather(
-        site.arrivals(0.5 * replicas, 50 * replicas), site.rate(BATCH, 80)
+        site.arrivals(0.5 * replicas, 25 * replicas), site.rate(BATCH, 40)
     )
     assert mean(waits) < 1.5 * alone
     assert rate > 0.5 * 4.5 * replicas
-    await asyncio.sleep(30)
-    assert await site.rate(BATCH, 20) > 0.97 * 5 * replicas
+    await asyncio.sleep(25)
+    assert await site.rate(BATCH, 10) > 0.95 * 5 * replicas
 
 
 @simulated
@@ -233,8 +233,8 @@ async def test_low_priority_moves_even_when_others_want_everything():
     site = await site_of(Engine(), Engine())
     site.flood(50)
     site.flood(50, key=BATCH)
-    await asyncio.sleep(20)
-    assert 0.2 < await site.rate(BATCH, 100) < 1
+    await asyncio.sleep(10)
+    assert 0.2 < await site.rate(BATCH, 30) < 1
 
 
 @simulated

@@ -15,6 +15,7 @@ from gateway.cache import Cache
 from gateway.config.cache import CacheConfig, RedisConfig
 from gateway.config.keys import KeyConfig
 from gateway.core.errors import RateLimited
+from gateway.routing.state import Fleet
 from gateway.shared import redis
 from gateway.shared.redis import COMMANDS, KEYLESS_COMMANDS, RedisLink, RedisUnavailable
 from tests.support.cache import Client, Numbering, chat, model_of, until
@@ -178,6 +179,7 @@ async def test_the_documented_acl_works():
         async with linked(server.url.replace("//", "//gateway:PASSWORD@") + "/2") as link:
             await caches_and_clears(link)
             await shares_limits(link)
+            await shares_load_and_places(link)
             assert link.status()["errors"] == 0
 
 
@@ -288,6 +290,18 @@ async def test_sentinel_leads_to_the_new_master(deployment):
         assert replica.db.info()["role"] == "master"
 
 
+async def shares_load_and_places(link):
+    one, other = fleets = Fleet(), Fleet()
+    for fleet in fleets:
+        fleet.connect(link, adaptive=True)
+    one.places["key"].take(), other.places["key"].take()
+    assert [await fleet.places["key"].confirm(1) for fleet in fleets] == [True, False]
+    await until(lambda: one.peers.company and other.peers.company)
+    for fleet in fleets:
+        fleet.places["key"].give_back()
+        await fleet.peers.close()
+
+
 async def test_cluster(deployment):
     one, two = await deployment.cluster()
     with pytest.raises(RedisUnavailable, match=r"set redis\.cluster"):
@@ -296,6 +310,7 @@ async def test_cluster(deployment):
     async with linked(url, cluster=True, **deployment.trust) as link:
         await caches_and_clears(link)
         await shares_limits(link)
+        await shares_load_and_places(link)
         assert one.db.dbsize() and two.db.dbsize()
         two.freeze()
         calls = [link.call("GET", f"key {number}") for number in range(20)]
