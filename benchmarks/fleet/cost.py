@@ -4,7 +4,7 @@ import statistics
 from dataclasses import dataclass
 
 from benchmarks.overhead.load import Work, measure
-from benchmarks.overhead.servers import Servers
+from benchmarks.overhead.servers import Server, Servers
 
 POLICIES = ("round_robin", "least_busy", "prefix", "adaptive")
 SMALL, LARGE = 8, 1000
@@ -27,8 +27,11 @@ def measure_costs(rounds: int) -> dict[tuple[str, int | str], list[float]]:
     with Servers() as servers:
         backend = servers.backend()
 
-        def start(policy: str, size: int) -> object:
-            model = {"backends": [backend.url] * size, "balance": policy}
+        def start(policy: str, size: int) -> Server:
+            model = {
+                "backends": [f"{backend.url}/replica-{n}" for n in range(size)],
+                "balance": policy,
+            }
             return servers.gateway({"models": {"m": model}})
 
         small = {policy: start(policy, SMALL) for policy in POLICIES}

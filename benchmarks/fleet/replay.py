@@ -72,7 +72,7 @@ class _Routers(Servers):
             {"name": "chat", "key": _CHAT_KEY},
             {"name": "batch", "key": _BATCH_KEY, "priority": scenario.batch_priority},
         ]
-        config = {"models": {"m": {"backends": urls, "balance": router}}, "keys": keys}
+        config = {"models": {"m": {"backends": urls, "balance": name}}, "keys": keys}
         if scenario.instances > 1:
             config["redis"] = {"url": f"redis://127.0.0.1:{self.redis().port}"}
         return [self.gateway(config, cores=ALL_CORES) for _ in range(scenario.instances)]

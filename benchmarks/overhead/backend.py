@@ -103,6 +103,8 @@ class Backend:
         self.held: list[tuple[asyncio.WriteTransport, bytes]] = []
 
     def answer(self, path: bytes, body: bytes, transport: asyncio.WriteTransport) -> None:
+        if path.startswith(b"/replica-"):  # So that it can stand for a whole pool.
+            path = path[path.index(b"/", 1) :]
         api = _APIS.get(path)
         if api is None:
             transport.write(self._describe(path))
