@@ -220,6 +220,10 @@ class ChoiceGroup(UpstreamTask):
 
     @property
     def streams(self) -> bool:
+        # Triton is asked for a stream wherever it can give one, whatever the client wants.
+        kinds = self.translation.model.pool.kinds
+        if kinds and (known := kinds[0].capabilities) and known.traits.protocol == "triton":
+            return known.decoupled
         return self.translation.request.stream
 
     def fingerprint(self) -> Fingerprint:

@@ -8,7 +8,7 @@ import pytest
 from tests.support.answers import user
 from tests.support.fleet import Fleet
 from tests.support.process import ROOT, wait_for
-from tests.support.replicas import HANG, Gate, Vllm
+from tests.support.replicas import HANG, Gate, TritonVllm, Vllm
 
 # Makes a gateway resolve one name from a file.
 RESOLVER = """
@@ -161,3 +161,14 @@ def test_a_name_is_as_many_replicas_as_it_has_addresses(stage, tmp_path, transpo
     assert counts([old, kept, new]) == [11, 20, 10]
     gate.open()
     assert draining.answer().text == "xy"
+
+
+@pytest.mark.parametrize("kind", [Vllm, TritonVllm])
+def test_adaptive_keeps_each_conversation_on_its_replica(fleet, stage, kind, stream):
+    replicas = [stage.start(kind()) for _ in range(2)]
+    model = fleet.serve(*replicas, balance="adaptive")
+    for turn in range(3):
+        for opening in ("First. ", "Second. "):
+            assert model.ask(stream, opening * 60 + "More. " * turn).text == "Hello world"
+    for replica in replicas:
+        assert len({b"First" in request.body for request in replica.requests}) == 1
