@@ -39,7 +39,7 @@ from gateway.generation.resuming import (
     continue_request,
     is_at_limit,
 )
-from gateway.generation.steps import Steps
+from gateway.generation.steps import Steps, steps_after
 from gateway.generation.usage import UsageSum, count_generated
 from gateway.routing.affinity import affinity_key
 from gateway.routing.pool import Replica
@@ -359,9 +359,9 @@ class ChoiceGroup(UpstreamTask):
 
     def _for_step(self, prepared: PreparedRequest) -> PreparedRequest:
         """The request for the current step. Most answers are one step, which changes nothing."""
-        if prepared.demands is None:
-            return prepared
         choice = self.choices[0]
+        if prepared.demands is None and choice.steps is None:
+            return prepared
         return (choice.steps or Steps(self.translation, prepared, choice.index)).request(prepared)
 
     async def _advance(self, prepared: PreparedRequest) -> None:
@@ -456,9 +456,21 @@ class ChoiceGroup(UpstreamTask):
             return []
         event.choice = choice.index
         events = choice.feed(event)
-        if choice.stopped and self._all_stopped():
-            self._attempt.stop(at_once=False)
+        if choice.finished:
+            self._look_for_more_calls(choice, events)
+            if choice.stopped and self._all_stopped():
+                self._attempt.stop(at_once=False)
         return events
+
+    def _look_for_more_calls(self, choice: Choice, events: list[Event]) -> None:
+        """Take the finish out of `events`, if a plain answer turns out to need a further step."""
+        if choice.steps or len(self.choices) > 1 or self._prepared is None:
+            return
+        if events and events[-1] == Finish(choice.index, "tool_calls"):
+            raw = choice.partial().text
+            choice.steps = steps_after(self.translation, self._prepared, raw, choice.index)
+            if choice.steps:
+                events.pop()
 
     def _all_stopped(self) -> bool:
         choices = self.choices
@@ -493,6 +505,7 @@ class ChoiceGroup(UpstreamTask):
                 limit = job.fields.get("max_completion_tokens") or job.fields.get("max_tokens")
                 is_cut = is_at_limit(job.fields) or (limit is not None and tokens >= limit)
                 events += choice.feed(Finish(choice.index, "length" if is_cut else "stop"))
+                self._look_for_more_calls(choice, events)
         if events and (self.committed or not self.choices[0].has_next_step):
             self._held = []
             self._owner.write(events)

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from gateway.chat.guiding import Steering
+from gateway.chat.guiding import Steering, demands_of
 from gateway.core.concurrency import off_loop_if_large
-from gateway.core.events import Stage
+from gateway.core.events import Event, Finish, Stage, Text
 from gateway.core.parameters import Json
 from gateway.generation.fitting import BYTES_A_TOKEN, PreparedRequest
 from gateway.generation.preparing import Translation
@@ -104,3 +104,21 @@ class Steps:
         if prefix and tokenizer:
             return tokenizer.count(prefix)
         return len(prefix.encode()) // BYTES_A_TOKEN
+
+
+def steps_after(
+    translation: Translation, prepared: PreparedRequest, raw: str, choice: int
+) -> Steps | None:
+    """For a plain answer that has ended in calls: its steps, if the model may have more to call.
+
+    They are made only now, and catch up on the `raw` text, so that no token pays for them.
+    """
+    chat = prepared.chat
+    if chat is None or not chat.plan.turn(chat.text).quotes_arguments(raw):
+        return None
+    demands = demands_of(translation.request, is_relayed=False, always=True)
+    steps = Steps(translation, replace(prepared, demands=demands), choice)
+    events: list[Event] = [Text(choice, raw), Finish(choice, "stop")]
+    for stage in steps.stages(prepared):
+        events = stage.feed(events)
+    return steps if steps.has_next else None

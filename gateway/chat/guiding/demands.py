@@ -77,8 +77,10 @@ class Demands:
         return None if self.schema is None else fault(text, self.schema)
 
 
-def demands_of(request: TextRequest, *, is_relayed: bool) -> Demands | None:
+def demands_of(request: TextRequest, *, is_relayed: bool, always: bool = False) -> Demands | None:
     """None for the usual request, which demands nothing and so pays for no checks.
+
+    With `always`, a request with tools gets its `Demands` even so.
 
     `is_relayed` says that a chat goes to the replica's own chat route. Otherwise our parser
     reads the calls, and it already keeps to `parallel_tool_calls` and `tool_choice: none`.
@@ -102,7 +104,8 @@ def demands_of(request: TextRequest, *, is_relayed: bool) -> Demands | None:
     strict = [function for function in functions if function.get("strict") is True]
     guide = {name: fields[name] for name in GUIDE_FIELDS if not is_neutral(name, fields.get(name))}
     must_not_call = is_relayed and choice == "none" and bool(request.tools)
-    if not (must_call or must_not_call or strict or guide or (single_call and is_relayed)):
+    is_limited = must_not_call or (single_call and is_relayed)
+    if not (must_call or strict or guide or is_limited or always):
         return None
     for function in strict:
         _require_valid_schema(function)

@@ -143,17 +143,19 @@ class Steering:
                 yield from self._settle(again)
             elif call.number is None:
                 outbox.add_call(call)
-        if self._turn and self._may_call_more(output):
-            yield from self._more_calls(self._turn)
+        if self._turn and self._may_call_more(self._turn, output):
+            yield from self._more_calls(self._turn, output.step.is_one_of_many)
 
-    def _more_calls(self, turn: Turn) -> Steps:
-        """A guide ends the output after one call, so the model is asked whether it has another."""
+    def _more_calls(self, turn: Turn, may_repeat: bool) -> Steps:
+        """Show the model its calls in its own format, and ask whether it has another."""
         outbox = self._outbox
         markup = turn.after_calls([(call.name, call.arguments) for call in outbox.calls])
         step = self._continuing(turn, markup, earlier_calls=len(outbox.calls))
         output = yield step
         marker = turn.call_format.around_each[0].partition("{call}")[0].strip()
-        if marker in "".join(step.raw) and self._allowed_calls(output):
+        calls = self._allowed_calls(output) if marker in "".join(step.raw) else []
+        # A model that had ended its turn by itself must not be led to do a thing twice.
+        if calls and (may_repeat or not any(a.repeats(b) for a in calls for b in outbox.calls)):
             yield from self._settle(output)
 
     def _settle_missing_call(self, output: StepOutput) -> Steps:
@@ -194,11 +196,16 @@ class Steering:
         was_guided = output.step.guides_a_call
         return self._can_guide and not was_guided and bool(self._turn or not self._outbox.calls)
 
-    def _may_call_more(self, output: StepOutput) -> bool:
-        if not output.step.is_one_of_many or self._was_cut_short(output) or self._outbox.is_full:
+    def _may_call_more(self, turn: Turn, output: StepOutput) -> bool:
+        step, raw = output.step, "".join(output.step.raw)
+        if self._was_cut_short(output) or self._outbox.is_full or step.earlier_calls:
             return False
-        # More than JSON shows that the guide did not apply, and the model ended the turn itself.
-        return fault("".join(output.step.raw), _ANY_OBJECT) is None
+        if step.is_one_of_many:
+            # The guide ended the output. More than JSON shows that the model ended it.
+            return fault(raw, _ANY_OBJECT) is None
+        # Some models have learned a second style, with quoted arguments and only one call a turn.
+        is_whole = self._finish.reason == "tool_calls" and not step.guides_a_call
+        return is_whole and turn.quotes_arguments(raw)
 
     def _only_tool(self) -> str | None:
         tools = self._demands.tools

@@ -4,6 +4,7 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 
 from gateway.chat.guiding.demands import GUIDE_FIELDS
+from gateway.chat.syntax.prompting import as_object
 from gateway.core.events import Arguments, CallStart, Event, Extra, Finish, Reasoning, Stage, Text
 from gateway.core.parameters import Json
 
@@ -75,6 +76,10 @@ class Call:
     @property
     def arguments(self) -> str:
         return "".join(self.pieces)
+
+    def repeats(self, other: "Call") -> bool:
+        """Whether both ask for the same, however their arguments are spaced."""
+        return self.name == other.name and as_object(self.arguments) == as_object(other.arguments)
 
 
 class Outbox:

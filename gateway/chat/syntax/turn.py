@@ -1,5 +1,6 @@
 """Writes the beginning of the model's turn, so that the model goes on with a call or an answer."""
 
+import re
 from collections.abc import Sequence
 
 from gateway.chat.syntax.grammar import Grammar
@@ -106,6 +107,12 @@ class Turn:
     def after_calls(self, calls: Calls) -> str:
         """Whole calls, after which the model may write another or end its turn."""
         return self._before_calls(None) + write_calls_so_far(self.call_format, _decoded(calls))
+
+    def quotes_arguments(self, raw: str) -> bool:
+        """Whether `raw` has a call whose arguments are a string, where the format has an object."""
+        if not self.knows_calls or not self.has_json_calls or self.lists_calls:
+            return False
+        return bool(re.search(rf'"{re.escape(self.call_format.arguments_key)}":\s*"\{{', raw))
 
     def parser(self, choice: int, prefix: str) -> Stage | None:
         """A parser for what follows the prompt and `prefix`."""

@@ -235,3 +235,20 @@ def test_reasoning_before_a_guide_is_resumed(gateway, pools):
         replica.always(lambda request: next(scripts))
     answer = ask(gateway, "chat", "pair", True, **SCHEMA)
     assert (answer.only.reasoning, *answer.outcome) == ("hm", FIVE, "stop")
+
+
+@pytest.mark.parametrize("tools", [TOOLS, STRICT], ids=["plain", "strict"])
+@pytest.mark.parametrize("model", ["llama", "ensemble", "llmapi"])
+def test_a_model_that_quoted_its_arguments_is_asked_for_more_calls(
+    gateway, replicas, model, tools, stream
+):
+    replica = replicas[model]
+    for more, expected in [(written(6), [5, 6]), ("Done.", [5]), (written(5), [5])]:
+        replica.script(f"{HEAD} {json.dumps(FIVE)}}}\n</tool_call>")
+        replica.script("\n", more)
+        assert waits(ask(gateway, "chat", model, stream, tools=tools)) == expected
+        assert prompt(replica.last).endswith(f"assistant\n{written(5)}")
+
+    replica.script(written(5))
+    assert waits(ask(gateway, "chat", model, stream, tools=tools)) == [5]
+    assert len(replica.requests) == 7
