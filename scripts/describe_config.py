@@ -28,7 +28,7 @@ _UNITS = {
     "size": {"GB": 2**30, "MB": 2**20, "kB": 2**10, "B": 1},
 }
 _UNIT_PATTERNS = {"duration": "[mM][sS]|[mM][iI][nN]|[smhdSMHD]", "size": "([kmgKMG][iI]?)?[bB]?"}
-_WORDS = {"string": "text", "integer": "whole number", "boolean": "`true`, `false`"}
+_WORDS = {"string": "text", "boolean": "`true`, `false`"}
 
 
 def json_schema() -> Schema:
@@ -118,13 +118,24 @@ def reference() -> Iterator[str]:
     for section, place in first.items():
         schema = section.model_json_schema()
         yield f"\n### `{place}`\n" if place else "\n### The top level\n"
-        yield "| Setting | Value | Default | Meaning |"
-        yield "| --- | --- | --- | --- |"
+        yield "| Setting | Value | Meaning |"
+        yield "| --- | --- | --- |"
         for name, field in schema["properties"].items():
-            value = " or ".join(_in_words(kind, places) for kind in _kinds(field))
-            default = "required" if name in schema.get("required", []) else _code(_default(field))
-            cells = (f"`{name}`", value, default, _description(field))
-            yield "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
+            if meaning := _description(field):  # A section without one has only its heading.
+                need = ", required" if name in schema.get("required", []) else ""
+                cells = (f"`{name}`", _value(field, places) + need, meaning)
+                yield "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
+
+
+def _value(field: Schema, places: dict[str, str]) -> str:
+    """What may be written, with the default in bold. A default alone shows its kind well enough."""
+    kinds, default = _kinds(field), _code(_default(field))
+    words = " or ".join(_in_words(kind, places) for kind in kinds)
+    if not default:
+        return words
+    if any("enum" in kind for kind in kinds):
+        return words.replace(default, f"**{default}**")
+    return f"**{default}**" if len(kinds) == 1 else f"{words}; **{default}**"
 
 
 def _in_words(kind: Schema, places: dict[str, str]) -> str:
@@ -144,10 +155,7 @@ def _in_words(kind: Schema, places: dict[str, str]) -> str:
     if kind["type"] == "object":
         values = kind["additionalProperties"]
         return "mapping" if values is True else f"mapping to {_in_words(values, places)}"
-    word = str(_WORDS.get(kind["type"], kind["type"]))
-    if "maximum" in kind:
-        return f"{word}, {kind['minimum']} to {kind['maximum']}"
-    return f"{word}, from {kind['minimum']}" if "minimum" in kind else word
+    return str(_WORDS.get(kind["type"], kind["type"]))
 
 
 def _code(value: object) -> str:

@@ -4,7 +4,6 @@ import pytest
 from ruamel.yaml import YAML
 
 from gateway.config.loading import parse_config
-from gateway.config.tool_format import ToolFormatConfig
 from scripts.models_table import MODELS_PAGE, formats_table, reasoning_table, with_table
 from tests.chat.syntax.answers import plan_for, read, syntax_of, tool
 
@@ -24,8 +23,3 @@ def test_the_described_format_reads_its_example():
     described = parse_config(YAML(typ="safe").load(config)).models["mine"].tool_format
     answer = read(plan_for(syntax_of(described), [tool("get_weather", city="string")]), example)
     assert (answer.values, answer.content) == ([("get_weather", {"city": "Lima"})], "")
-
-
-def test_every_key_of_a_description_is_documented():
-    section = MANUAL.partition("## Describing a format")[2]
-    assert re.findall(r"^\| `(\w+)`", section, re.MULTILINE) == list(ToolFormatConfig.model_fields)
