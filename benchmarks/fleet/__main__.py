@@ -27,7 +27,7 @@ parser.add_argument("--minutes", type=float, default=4, help="simulated, for eac
 parser.add_argument("--speed", type=float, default=15, help="simulated seconds to a real one")
 parser.add_argument("--routers", nargs="+", choices=(*ROUTERS, "least_busy"), default=ROUTERS)
 parser.add_argument("--peer-flags", metavar="'FLAGS'", help="one more setting to try on the peers")
-parser.add_argument("--write", action="store_true", help="update docs/balancing.md and its plot")
+parser.add_argument("--write", action="store_true", help="update the README here, and its plot")
 options = parser.parse_args()
 if options.peer_flags:
     for settings in PEERS.values():

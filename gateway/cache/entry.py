@@ -1,4 +1,24 @@
-"""The stored form of an answer. docs/caching.md describes it; later releases must read it."""
+"""The stored form of an answer, version 1. Later releases must still read it.
+
+The Redis key is `<prefix>cache:<12 hex digits for the model>:<64 hex digits>`. Its value is the
+string `v1:<CRC-32 of the payload, 8 hex digits>:<payload>`. An entry that is cut, damaged, of
+another Redis type or of an unknown version is a miss, and is replaced.
+
+While an answer is being generated, the key holds `lease:<token>`. An answer is written only over
+the value that its request first saw, which is how a clear voids the answers under way.
+
+The payload for one input of a pooling request is that input's result. For a text answer it is the
+JSON `{"dropped": [names], "events": [rows]}`, with these rows:
+
+    ["t", choice, text]                               text
+    ["r", choice, text]                               reasoning
+    ["c", choice, call, id, name]                     the start of a tool call
+    ["a", choice, call, text]                         a piece of its arguments
+    ["l", choice, tokens]                             log-probabilities, as in OpenAI's chat API
+    ["f", choice, reason, matched stop]               the finish
+    ["u", prompt tokens, completion tokens, details]  usage
+    ["x", choice, api, place, fields]                 fields that the gateway does not know
+"""
 
 import zlib
 from collections.abc import Callable

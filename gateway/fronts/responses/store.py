@@ -3,6 +3,11 @@
 A conversation is cut into turns, each named by the hash of all up to its end. A response holds its
 last turn, and each turn the one before. So every turn is kept once, whether a client continues by
 `previous_response_id` or sends it all again, and it goes with the last response that needs it.
+
+In Redis, a record is a hash at `<prefix>responses:<owner>:response:<id>` or `…:turn:<hash>`.
+`holders` counts the records that need it. `data` is a version byte (1), then zlib of JSON:
+`{response, turn}`, or `{items, earlier}` with the hashes of up to 16 turns before. Another version
+is an error.
 """
 
 import hashlib
