@@ -5,6 +5,7 @@ import http.client
 import resource
 import select
 import shutil
+import signal
 import sys
 import tempfile
 import time
@@ -170,6 +171,7 @@ def main():
     explained = "; ".join(f"{name}: {meaning}" for name, meaning in _SABOTAGES.items())
     parser.add_argument("--sabotage", choices=_SABOTAGES, help=f"must make it fail ({explained})")
     options = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers are ended.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     folder = Path(tempfile.mkdtemp(prefix="soak-"))

@@ -59,13 +59,18 @@ class Site(contextlib.ExitStack):
             gateway.http.headers.update(authorization("admin"))
             wait_for(lambda g=gateway, count=workers: status(g)["workers"] == count)
             self.gateways.append(gateway)
-        self._processes = [p for gateway in self.gateways for p in _family(gateway)]
+        self._started = [p for gateway in self.gateways for p in _family(gateway)]
         for process in self._processes:
             process.rlimit(resource.RLIMIT_DATA, (_MEMORY_CAP, _MEMORY_CAP))
 
     def cpu_seconds(self):
         """Of the gateways."""
         return sum(sum(process.cpu_times()[:2]) for process in self._processes)
+
+    @property
+    def _processes(self):
+        """Without a worker that has died, which `unrest` reports."""
+        return [process for process in self._started if process.is_running()]
 
     def megabytes(self):
         return sum(process.memory_info().rss for process in self._processes) / 2**20
@@ -98,7 +103,8 @@ class Site(contextlib.ExitStack):
             if replica.in_flight:
                 yield f"{replica.url} is still generating"
         with self.redis.client() as client:
-            if any(client.getrange(key, 0, 5) == b"lease:" for key in client.scan_iter()):
+            keys = client.scan_iter(_type="string")
+            if any(client.getrange(key, 0, 5) == b"lease:" for key in keys):
                 yield "Redis still holds a lease"
         if (count := self.descriptors()) > most_descriptors:
             yield f"{count} descriptors are open, more than {most_descriptors}"
