@@ -1,0 +1,1 @@
+"""How often a real model's tool calls are right, through the gateway and without it."""
