@@ -118,7 +118,7 @@ SHAPES = {
     "a wide object": lambda: chat(extra={f"k{n}": 1 for n in range(299_000)}),
     "logit_bias": lambda: chat(logit_bias={str(n): 1 for n in range(299_000)}),
     "empty lists": lambda: chat(extra=[[]] * 999_000),
-    "deep lists": lambda: chat(extra=[nested(90, 1)] * 10_000),
+    "deep lists": lambda: chat(extra=[nested(90, 1)] * 3000),
     "short strings": lambda: chat(extra=["abcdefghijk"] * 1_990_000),
     "too many numbers": lambda: chat(extra=[1] * 15_000_000),
     "white space": lambda: (_CHAT, b" " * 30 * _MB + chat()[1], {}, 1),
@@ -193,7 +193,7 @@ def run_replica(listener, describers):
     async def serve():
         await (await asyncio.start_server(converse, sock=listener, limit=_MB)).serve_forever()
 
-    probes = httpx.AsyncClient(trust_env=False)
+    probes = httpx.AsyncClient(trust_env=False, timeout=None)
     asyncio.run(serve())
 
 

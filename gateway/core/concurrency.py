@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
-from time import monotonic
+from time import monotonic, sleep
 from typing import TypeVar
 
 from gateway.core.memory import heavy
@@ -22,8 +22,9 @@ LARGE = 16_000  # Bytes of input, from which on rendering and tokenising move of
 
 _TIME_SLICE = 0.003
 _LONGEST_PAUSE = 0.1
-# One thread: more would take the interpreter from the loop more often, and finish no sooner.
-_HEAVY_THREAD = ThreadPoolExecutor(1, "heavy")
+_HEAVY_THREADS = ThreadPoolExecutor(16, "heavy")
+# Those threads run one at a time, a slice each. Side by side they would crowd out the loop.
+_HEAVY_TURN = threading.Lock()
 
 
 class Abandoned(BaseException):
@@ -33,15 +34,17 @@ class Abandoned(BaseException):
 class _Job:
     """One piece of work in a thread."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, takes_turns: bool) -> None:
+        self._takes_turns = takes_turns
         self.abandoned = False
         self.pause_at = 0.0
         self._loop = loop
 
     def run(self, work: Callable[[], T]) -> T:
         _job.set(self)
-        self.pause_at = monotonic() + _TIME_SLICE
-        return work()
+        with _HEAVY_TURN if self._takes_turns else contextlib.nullcontext():
+            self.pause_at = monotonic() + _TIME_SLICE
+            return work()
 
     def pause(self) -> None:
         if self.abandoned:
@@ -51,6 +54,10 @@ class _Job:
             # Twice, so that the loop reads its sockets in between.
             self._loop.call_soon_threadsafe(self._loop.call_soon, turned.set)
             turned.wait(_LONGEST_PAUSE)
+        if self._takes_turns:
+            _HEAVY_TURN.release()
+            sleep(0.0001)  # Or this thread would take the lock again before another wakes.
+            _HEAVY_TURN.acquire()
         self.pause_at = monotonic() + _TIME_SLICE
 
 
@@ -72,7 +79,7 @@ def is_off_loop() -> bool:
 async def off_loop(work: Callable[[], T], threads: Executor | None = None) -> T:
     """Run `work` in a thread. If this is cancelled, the work ends at its next `checkpoint`."""
     loop = asyncio.get_running_loop()
-    job = _Job(loop)
+    job = _Job(loop, takes_turns=threads is _HEAVY_THREADS)
     try:
         return await loop.run_in_executor(threads, copy_context().run, job.run, work)
     finally:
@@ -90,7 +97,7 @@ is_heavy = heavy.get
 
 async def off_loop_if_heavy(work: Callable[[], T]) -> T:
     """For any work that passes over the whole of the current request."""
-    return await off_loop(work, _HEAVY_THREAD) if is_heavy() else work()
+    return await off_loop(work, _HEAVY_THREADS) if is_heavy() else work()
 
 
 async def all_or_first_error(works: list[Coroutine[None, None, None]]) -> None:

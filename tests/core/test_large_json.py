@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway.core import large_json
-from gateway.core.concurrency import Abandoned, checkpoint, off_loop
+from gateway.core.concurrency import Abandoned, checkpoint, off_loop, off_loop_if_heavy
 from gateway.core.errors import InvalidRequest
 from gateway.core.large_json import Bounds, dump, load_in_slices
 from gateway.core.memory import HEAVY, Footprint, MemoryBudget, footprint
@@ -101,3 +101,18 @@ async def test_work_in_a_thread_stops_when_nobody_waits_for_it():
     await asyncio.to_thread(began.wait)
     task.cancel()
     assert await asyncio.to_thread(stopped.wait, 30)
+
+
+async def test_long_heavy_work_does_not_keep_another_request_waiting():
+    began, other_ran = threading.Event(), threading.Event()
+
+    def until_the_other_has_run():
+        began.set()
+        while not other_ran.is_set():
+            checkpoint()
+
+    heavy()
+    long = asyncio.create_task(off_loop_if_heavy(until_the_other_has_run))
+    await asyncio.to_thread(began.wait)
+    await asyncio.wait_for(off_loop_if_heavy(other_ran.set), 30)
+    await long
