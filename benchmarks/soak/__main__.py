@@ -172,6 +172,8 @@ def main():
     parser.add_argument("--sabotage", choices=_SABOTAGES, help=f"must make it fail ({explained})")
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers are ended.
+    # Each thread that waits for the GIL wakes this often, and hundreds of them would swamp a core.
+    sys.setswitchinterval(1)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     folder = Path(tempfile.mkdtemp(prefix="soak-"))
