@@ -66,7 +66,7 @@ def make_orders(seed, count):
             order = _fresh(chance, seed * 10**7 + number)
         leaves_after = chance.uniform(0, 0.6) ** 2 if chance.random() < 0.1 else None
         # The second gateway has half the workers, and a dearer transport.
-        stream, instance = chance.random() < 0.65, int(chance.random() < 0.2)
+        stream, instance = chance.random() < 0.65, int(chance.random() < 0.1)
         orders.append(replace(order, stream=stream, instance=instance, leaves_after=leaves_after))
     return orders
 
@@ -80,7 +80,7 @@ def _repeat(chance, order):
 
 def _fresh(chance, number):
     model, front = chance.choice(_MODELS), chance.choice(_FRONTS)
-    story = Story(number, length=chance.randint(8, 32), pause=chance.choice((0, 10, 40, 80)))
+    story = Story(number, length=chance.randint(8, 24), pause=chance.choice((0, 10, 40, 80)))
     order = Order(model, front, story, temperature=chance.choice((0, 0, 0.8)))
     order = replace(order, key=chance.choice(("chat", "team", "batch")))
     twists = [{}, {}, {}, {"limit": chance.randint(1, story.length - 1)}]

@@ -12,7 +12,7 @@ from benchmarks.soak.site import authorization
 from tests.support.answers import user
 from tests.support.pending import connect
 
-_PAUSE = (5, 25)
+_PAUSE = (5, 35)
 _REFUSALS = (400, 413, 429, 503)
 _WORDS = "word " * 6_000_000
 

@@ -26,6 +26,8 @@ _WITH_COUNTERS = "vllm"  # The others can show progress only by their answers.
 _CONTEXT = 8192
 _MEMORY_CAP = 2 * 2**30  # For each process.
 _INSTANCES = (("native", 2), ("httpx", 1))  # Transport and workers.
+# Otherwise glibc keeps the blocks of outsized bodies for reuse, which would look like a leak.
+_MALLOC = {"MALLOC_MMAP_THRESHOLD_": "131072"}
 _TIME_TO_REST = 30
 _CRASHES = ("Traceback", "A worker ended", "MemoryError")
 
@@ -55,7 +57,7 @@ class Site(contextlib.ExitStack):
         self.gateways = []
         for transport, workers in _INSTANCES:
             own = config | {"transport": transport, "server": {"workers": workers}}
-            gateway = self.enter_context(Gateway(folder / transport, own, env={}))
+            gateway = self.enter_context(Gateway(folder / transport, own, env=_MALLOC))
             gateway.http.headers.update(authorization("admin"))
             wait_for(lambda g=gateway, count=workers: status(g)["workers"] == count)
             self.gateways.append(gateway)
