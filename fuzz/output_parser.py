@@ -8,7 +8,7 @@ import sys
 import atheris
 
 with atheris.instrument_imports(include=["gateway.chat.syntax"]):
-    from gateway.config.known_formats import FORMATS
+    from gateway.config.tool_formats import FORMATS
     from tests.chat.syntax.invariants import check, fragments
 
 NAMES = list(FORMATS)

@@ -12,8 +12,7 @@ from fuzz.inputs import HTTP_FRAGMENTS, cuttings, damage
 from gateway.config.schema import Limits
 
 with atheris.instrument_imports(include=["gateway.server"]):
-    from gateway.server.connection import HttpConnection
-    from gateway.server.connections import Connections
+    from gateway.server.connection import Connections, HttpConnection
 
 _POST = b"POST /a?b HTTP/1.1\r\nHost: x\r\n"
 SOUND = [

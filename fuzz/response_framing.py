@@ -7,8 +7,8 @@ import h11
 
 from fuzz.inputs import HTTP_FRAGMENTS, cuttings, damage
 
-with atheris.instrument_imports(include=["gateway.transport.response"]):
-    from gateway.transport.response import ResponseReader
+with atheris.instrument_imports(include=["gateway.transport.native"]):
+    from gateway.transport.native import ResponseReader
 
 SOUND = [
     b"HTTP/1.1 200 OK\r\nContent-Length: 5\r\n\r\nhello",

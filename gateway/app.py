@@ -15,8 +15,7 @@ from gateway.core.errors import NotFound
 from gateway.fronts import triton
 from gateway.loader import Loader
 from gateway.routes import ROUTES
-from gateway.routes.call import HttpCall
-from gateway.routes.route import Route, RouteApp
+from gateway.routes.route import HttpCall, Route, RouteApp
 from gateway.server.writer import WRITER
 from gateway.service import Service
 

@@ -6,7 +6,7 @@ from gateway.access import Access
 from gateway.config.schema import Config
 from gateway.core.parameters import Json
 from gateway.models.catalog import Catalog
-from gateway.models.loading import FileLoader
+from gateway.models.files import FileLoader
 from gateway.models.model import Model
 from gateway.state import State
 from gateway.transport import create_transport

@@ -8,7 +8,7 @@ from gateway.cache import Cache
 from gateway.config.cache import RedisConfig
 from gateway.config.schema import Config
 from gateway.core.memory import MemoryBudget
-from gateway.fronts.responses.records import LocalRecords, Records, RedisRecords
+from gateway.fronts.responses.store import LocalRecords, Records, RedisRecords
 from gateway.models.discovery import Discovery
 from gateway.models.model import ModelState
 from gateway.observe.metrics import Metrics

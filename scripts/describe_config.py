@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from gateway.config.known_formats import FORMATS
-from gateway.config.reading import sections
+from gateway.config.loading import sections
 from gateway.config.schema import Config
+from gateway.config.tool_formats import FORMATS
 
 Schema = dict[str, Any]
 

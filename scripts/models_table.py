@@ -16,11 +16,10 @@ from gateway.chat.syntax import Syntax, detect_syntax
 from gateway.chat.syntax.prompting import write_calls
 from gateway.chat.syntax.reasoning import REASONING_FORMATS, Block
 from gateway.chat.template import ChatTemplate
-from gateway.config.known_formats import FORMATS
+from gateway.config.tool_formats import FORMATS
 from gateway.core.errors import InvalidRequest
-from gateway.core.events import Finish, Text
+from gateway.core.events import Finish, Text, collect
 from gateway.core.parameters import Json
-from gateway.core.reply import collect
 
 MODELS_PAGE = Path(__file__).parents[1] / "docs/models.md"
 REPORT = Path(__file__).parents[1] / "benchmarks/README.md"

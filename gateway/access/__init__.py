@@ -3,10 +3,9 @@
 import logging
 from collections.abc import Mapping
 
-from gateway.access.admin import require_local
-from gateway.access.keys import Secret, digest_of, revocations, secrets_of
+from gateway.access.keys import Secret, digest_of, require_local, revocations, secrets_of
 from gateway.access.limits import Meter, Reservation
-from gateway.config.keys import KeyConfig
+from gateway.config.schema import KeyConfig
 from gateway.core.errors import Forbidden, Unauthorized
 from gateway.shared.redis import RedisLink
 

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any
 
-from gateway.config.keys import KeyConfig
+from gateway.config.schema import KeyConfig
 from gateway.core.errors import RateLimited
 from gateway.shared.redis import Argument, RedisLink, RedisUnavailable
 

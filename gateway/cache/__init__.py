@@ -1,17 +1,17 @@
 """Answers kept, and shared while they are generated.
 
 `model` decides between replaying, following and generating. `keys` names an answer, `entry` is its
-stored form, and `memory` and `redis` are the two kinds of `store`. A generation under way is a
+stored form, and a `store` keeps it, in the process or in `redis`. A generation under way is a
 `shared` one, with a subscriber for each client.
 """
 
 from pathlib import Path
 
 from gateway.cache.keys import Keys, model_tag
-from gateway.cache.memory import MemoryStore
 from gateway.cache.model import CacheControl, InputKey, ModelCache
 from gateway.cache.redis import RedisStore
 from gateway.cache.shared import SharedGeneration
+from gateway.cache.store import MemoryStore
 from gateway.config.cache import CacheConfig
 from gateway.config.models import ModelConfig
 from gateway.core.parameters import Json

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 
 from gateway.cache.entry import read_answer, seal, unseal
 from gateway.cache.keys import Keys
-from gateway.cache.replay import replay
-from gateway.cache.shared import FellBehind, Produce, SharedGeneration
+from gateway.cache.shared import FellBehind, Produce, SharedGeneration, replay
 from gateway.cache.store import Lookup, Store
 from gateway.core.access_log import AccessLog
 from gateway.core.errors import InvalidRequest

@@ -8,7 +8,7 @@ from gateway.chat.fitting import Fitter
 from gateway.chat.syntax import Plan, detect_syntax
 from gateway.chat.template import ChatTemplate
 from gateway.chat.thinking import ThinkingControls, read_thinking
-from gateway.config.tool_format import ToolFormatConfig
+from gateway.config.tool_formats import ToolFormatConfig
 from gateway.core.backend import Templating
 from gateway.core.parameters import Json
 

@@ -11,7 +11,6 @@ from typing import Literal
 from jinja2 import Template, TemplateSyntaxError, nodes
 
 from gateway.chat import repairs
-from gateway.chat.budget import OutOfRoom, OutOfTime
 from gateway.chat.control_tokens import (
     MarkerGuard,
     Vocabulary,
@@ -20,7 +19,7 @@ from gateway.chat.control_tokens import (
     turn_frames,
 )
 from gateway.chat.messages import normalise
-from gateway.chat.sandbox import Refusal, Sandbox
+from gateway.chat.sandbox import OutOfRoom, OutOfTime, Refusal, Sandbox
 from gateway.chat.traits import (
     SAMPLE_TOOL,
     Sampler,

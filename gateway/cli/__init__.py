@@ -8,7 +8,7 @@ import click
 
 from gateway.access.keys import revocations, secrets_of
 from gateway.cli import checking, explaining, serving
-from gateway.cli.discovery import config_for_backends
+from gateway.cli.serving import config_for_backends
 from gateway.config.loading import ConfigError
 from gateway.config.models import Balance
 from gateway.config.schema import Config

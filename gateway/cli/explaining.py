@@ -15,7 +15,7 @@ from gateway.core.engines import ENGINES, UNKNOWN_ENGINE
 from gateway.core.errors import GatewayError
 from gateway.core.parameters import Json
 from gateway.core.requests import TextRequest
-from gateway.fronts.parsing import parse_object
+from gateway.fronts.validation import parse_object
 from gateway.models.model import Model
 from gateway.pipeline.explaining import decode_any, explain
 from gateway.runtime import Runtime

@@ -15,8 +15,8 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from gateway.config.document import decode
 from gateway.config.faults import Fault, KeyPath, did_you_mean, dotted, explain
-from gateway.config.known_formats import FORMATS
 from gateway.config.models import ReplicaConfig
+from gateway.config.tool_formats import FORMATS
 from gateway.config.values import HEADER_NAME, HEADER_VALUE, RESERVED_HEADERS, beside
 from gateway.core.parameters import DELIVERY, KNOWN, ChatFields, CompletionFields, Json
 

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from gateway.core.errors import GatewayError
-from gateway.core.events import Event
+from gateway.core.events import Event, Reply
 from gateway.core.parameters import Json
-from gateway.core.reply import Reply
 from gateway.core.requests import TextRequest
 
 

@@ -14,11 +14,11 @@ from gateway.core.events import (
     Finish,
     Logprobs,
     Reasoning,
+    Reply,
     Text,
     Usage,
 )
 from gateway.core.parameters import Json
-from gateway.core.reply import Reply
 
 Kind = Literal["reasoning", "text", "call"]
 _CUT_SHORT = ("length", "content_filter")

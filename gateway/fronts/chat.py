@@ -3,9 +3,17 @@
 from dataclasses import replace
 
 from gateway.core.errors import InvalidRequest
-from gateway.core.events import Arguments, CallStart, Event, Finish, Reasoning, Text
+from gateway.core.events import (
+    Arguments,
+    CallStart,
+    Event,
+    Finish,
+    Reasoning,
+    Reply,
+    Text,
+    WholeChoice,
+)
 from gateway.core.parameters import ChatFields, Json
-from gateway.core.reply import Reply, WholeChoice
 from gateway.core.requests import TextRequest
 from gateway.fronts import Encoder, Front
 from gateway.fronts.chat_body import custom_input, tool_call

@@ -1,9 +1,8 @@
 """OpenAI's completions, as clients speak it."""
 
 from gateway.core.errors import InvalidRequest
-from gateway.core.events import Event, Reasoning, Text
+from gateway.core.events import Event, Reasoning, Text, WholeChoice
 from gateway.core.parameters import CompletionFields, Json
-from gateway.core.reply import WholeChoice
 from gateway.core.requests import TextRequest
 from gateway.fronts import Encoder, Front
 from gateway.fronts.openai import Delivery, OpenAIEncoder, error_body, split_delivery

@@ -14,8 +14,7 @@ from typing_extensions import TypedDict
 from gateway.config.schema import Limits
 from gateway.core.errors import InvalidRequest, ReplicaError, Unsupported
 from gateway.core.parameters import Json
-from gateway.fronts.parsing import parse_object
-from gateway.fronts.validation import Shape
+from gateway.fronts.validation import Shape, parse_object
 
 # The length of the JSON, in a body that has binary tensors after it.
 HEADER_LENGTH = "inference-header-content-length"

@@ -9,9 +9,18 @@ from orjson import dumps
 from typing_extensions import TypedDict
 
 from gateway.core.errors import ContextOverflow, GatewayError
-from gateway.core.events import Event, Extra, Finish, Logprobs, Text, Usage
+from gateway.core.events import (
+    Event,
+    Extra,
+    Finish,
+    Logprobs,
+    Reply,
+    Text,
+    Usage,
+    WholeChoice,
+    merge_extra,
+)
 from gateway.core.parameters import Json
-from gateway.core.reply import Reply, WholeChoice, merge_extra
 from gateway.core.requests import CHAT_OPTIONS, FrontOptions, TextRequest
 from gateway.core.sse import HEARTBEAT, encode_event
 

@@ -8,14 +8,22 @@ from typing_extensions import TypedDict
 
 from gateway.config.schema import Limits
 from gateway.core.errors import GatewayError, InvalidRequest
-from gateway.core.events import Event, Extra, Finish, Logprobs, Reasoning, Text, Usage
+from gateway.core.events import (
+    Event,
+    Extra,
+    Finish,
+    Logprobs,
+    Reasoning,
+    Reply,
+    Text,
+    Usage,
+    collect,
+)
 from gateway.core.parameters import CompletionFields, Json
-from gateway.core.reply import Reply, collect
 from gateway.core.requests import FrontOptions, TextRequest
 from gateway.core.sse import HEARTBEAT, encode_event
 from gateway.fronts import Front
-from gateway.fronts.parsing import parse_value
-from gateway.fronts.validation import Shape
+from gateway.fronts.validation import Shape, parse_value
 
 _FRONT_OPTIONS = FrontOptions(server_defaults=True)
 # TensorRT-LLM's names, old and new, and ours.

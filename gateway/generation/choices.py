@@ -5,8 +5,8 @@ from functools import partial
 from itertools import takewhile
 from typing import Protocol
 
+from gateway.backends.documents import AnswerReader
 from gateway.backends.failures import mentions_missing_template
-from gateway.backends.framing import AnswerReader
 from gateway.chat.guiding import UnmetDemand
 from gateway.core.backend import Backend, BackendRequest, Decoder
 from gateway.core.concurrency import off_loop_if_heavy
@@ -41,9 +41,8 @@ from gateway.generation.resuming import (
 )
 from gateway.generation.steps import Steps, steps_after
 from gateway.generation.usage import UsageSum, count_generated
-from gateway.routing.affinity import affinity_key
 from gateway.routing.pool import Replica
-from gateway.routing.prefixes import Fingerprint, fingerprint
+from gateway.routing.prefixes import Fingerprint, affinity_key, fingerprint
 from gateway.upstream.attempt import Attempt, Overdue
 from gateway.upstream.context import RequestContext
 from gateway.upstream.failover import UpstreamTask

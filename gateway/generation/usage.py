@@ -5,8 +5,7 @@ from gateway.core.errors import InvalidRequest
 from gateway.core.events import Usage
 from gateway.core.parameters import Json
 from gateway.generation.fitting import count_prompt
-from gateway.generation.preparing import Translation
-from gateway.generation.prompts import with_infill
+from gateway.generation.preparing import Translation, with_infill
 
 
 async def count_generated(translation: Translation, pieces: list[str]) -> int:

@@ -5,8 +5,7 @@ import logging
 from collections import defaultdict
 
 from gateway.backends.probing import held_models
-from gateway.config.models import ModelConfig, ReplicaConfig
-from gateway.config.pool import HealthConfig
+from gateway.config.models import HealthConfig, ModelConfig, ReplicaConfig
 from gateway.config.schema import Config
 from gateway.core.errors import GatewayError
 from gateway.core.http import Endpoint, Transport

@@ -1,7 +1,9 @@
-"""What a model's own files say: its template, tokenizer, end tokens and context length."""
+"""A model's own files: where they are found, and what they say of its template and tokens."""
 
+import asyncio
 import hashlib
 import json
+import logging
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -10,14 +12,100 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 from weakref import WeakValueDictionary
 
+from gateway.chat.prompting import Prompter
 from gateway.chat.template import BadTemplate, ChatTemplate
 from gateway.config.models import ModelConfig
 from gateway.config.schema import Limits
 from gateway.core.capabilities import ServedTemplate
 from gateway.core.parameters import Json
-from gateway.models.hub import ModelFilesError, read_model_folder
 from gateway.models.infill import Infill, find_infill
 from gateway.models.tokenizer import Tokenizer, fingerprint
+
+logger = logging.getLogger(__name__)
+
+_WANTED = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+    "config.json",
+    "generation_config.json",
+    "1_Pooling/config.json",
+)
+
+
+class ModelFilesError(Exception):
+    """A model's files cannot be loaded. The message tells the operator what to change."""
+
+
+def read_model_folder(name: str, revision: str, offline: bool) -> dict[str, bytes]:
+    """The files that the gateway has a use for, by their path in the folder."""
+    folder = Path(name)
+    if not folder.is_absolute():
+        folder = _snapshot(name, revision, offline)
+    elif revision != "main":
+        raise ModelFilesError(f"tokenizer: {name} is a folder, so it has no tokenizer_revision.")
+    elif not folder.is_dir():
+        raise ModelFilesError(f"tokenizer: {name} is not a folder.")
+    try:
+        files = {
+            path.relative_to(folder).as_posix(): path.read_bytes()
+            for pattern in _WANTED
+            for path in sorted(folder.glob(pattern))
+        }
+    except OSError as error:
+        raise ModelFilesError(
+            f"tokenizer: cannot read {error.filename}: {error.strerror}."
+        ) from None
+    if not files:
+        raise ModelFilesError(
+            f"tokenizer: {name} has no tokenizer.json, tokenizer_config.json or chat template."
+        )
+    return files
+
+
+def _snapshot(name: str, revision: str, offline: bool) -> Path:
+    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    # They would end up among the log lines.
+    disable_progress_bars()
+
+    def download(cached_only: bool) -> Path:
+        folder = snapshot_download(
+            name, revision=revision, allow_patterns=list(_WANTED), local_files_only=cached_only
+        )
+        return Path(folder)
+
+    problem = "its files are not all in the hub's cache, and nothing is downloaded offline"
+    if not offline:
+        try:
+            return download(cached_only=False)
+        except errors.HFValidationError:
+            problem = "it is neither a folder nor a Hugging Face id"
+        except errors.GatedRepoError:
+            problem = "it is gated; accept its terms on the hub and set HF_TOKEN"
+        except errors.RevisionNotFoundError:
+            problem = f"it has no branch, tag or commit '{revision}' (tokenizer_revision)"
+        except errors.RepositoryNotFoundError:
+            problem = "there is no such folder or hub model; set HF_TOKEN if it is private"
+        except Exception as error:
+            # The library passes on the errors of whichever HTTP client and file system it uses.
+            problem = f"the download failed ({type(error).__name__}: {_first_line(error)})"
+    try:
+        folder = download(cached_only=True)
+    except (OSError, ValueError):
+        raise ModelFilesError(f"tokenizer: cannot load {name}: {problem}.") from None
+    if not offline:
+        logger.warning("Using the cached files of %s: %s.", name, problem)
+    return folder
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
 
 __all__ = ["Interned", "ModelFiles", "ModelFilesError", "ModelFolder", "load_model_files"]
 
@@ -320,3 +408,59 @@ def _context_length(config: Json, settings: Json) -> int | None:
             if layer.get("rope_type", layer.get("type")) not in _PRESCALED_ROPE:
                 factor = _positive(layer.get("factor")) or factor
     return int(length * factor)
+
+
+# Models retry at about the same time, and all that come within these seconds share one failure.
+_FAILURE_LIFE = 0.5
+_PROMPTERS: Interned[Prompter] = Interned()
+
+
+class FileLoader:
+    """Each load is one task, so that models that wait for the same download hold no thread."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._loads: dict[Hashable, asyncio.Task[Any]] = {}
+
+    async def load(
+        self, config: ModelConfig, served: ServedTemplate | None, offline: bool
+    ) -> tuple[ModelFiles, Prompter | None]:
+        """Raises `ModelFilesError`."""
+        origin = (config.tokenizer, config.tokenizer_revision, offline)
+        folder = await self._once([origin], partial(ModelFolder, *origin))
+        use = (
+            origin,
+            config.chat_template,
+            config.control_tokens,
+            repr(config.tool_format),
+            served,
+        )
+        # After a failure the folder is read again too, since it may have been mended.
+        return await self._once([use, origin], partial(self._build, config, served, folder))
+
+    def _build(
+        self, config: ModelConfig, served: ServedTemplate | None, folder: ModelFolder
+    ) -> tuple[ModelFiles, Prompter | None]:
+        files = load_model_files(config, self._limits, served, folder)
+        if files.template is None:
+            return files, None
+        make = partial(Prompter, files, files.template, config.tool_format)
+        # A prompter keeps its files alive, so no others can have their id meanwhile.
+        return files, _PROMPTERS.get((id(files), repr(config.tool_format)), make)
+
+    async def _once(self, keys: list[Hashable], work: Callable[[], T]) -> T:
+        """The result is kept under the first key. A failure forgets them all."""
+
+        def forget() -> None:
+            for key in keys:
+                self._loads.pop(key, None)
+
+        def done(task: asyncio.Task[T]) -> None:
+            if task.cancelled() or task.exception():
+                task.get_loop().call_later(_FAILURE_LIFE, forget)
+
+        if keys[0] not in self._loads:
+            self._loads[keys[0]] = asyncio.create_task(asyncio.to_thread(work))
+            self._loads[keys[0]].add_done_callback(done)
+        result: T = await asyncio.shield(self._loads[keys[0]])
+        return result

@@ -20,8 +20,7 @@ from gateway.core.concurrency import off_loop
 from gateway.core.errors import Unavailable
 from gateway.core.http import Transport
 from gateway.core.parameters import ADAPTER_FIELDS, Json
-from gateway.models.files import ModelFiles, ModelFilesError
-from gateway.models.loading import FileLoader
+from gateway.models.files import FileLoader, ModelFiles, ModelFilesError
 from gateway.models.tokenizer import Tokenizer
 from gateway.routing.pool import Pool, Replica
 from gateway.routing.state import Fleet, PoolState

@@ -11,8 +11,8 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from gateway.core.parameters import Json
-from gateway.observe.merge import ServerView
 from gateway.observe.metrics import Counter, Histogram
+from gateway.observe.workers import ServerView
 
 
 def expose(view: ServerView) -> tuple[bytes, str]:

@@ -8,17 +8,14 @@ from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
-from gateway.config.observe import TracingConfig
-from gateway.config.schema import Config
+from gateway.config.schema import Config, TracingConfig
 from gateway.core.access_log import AccessLog, CacheStatus
 from gateway.core.parameters import Json
 from gateway.observe.exposition import expose
-from gateway.observe.logs import request_lines
-from gateway.observe.merge import ServerView, merge
+from gateway.observe.logs import request_lines, standard_output
 from gateway.observe.metrics import Metrics, Sketch
-from gateway.observe.output import standard_output
 from gateway.observe.recent import RecentRequests
-from gateway.observe.workers import Snapshot, Workers
+from gateway.observe.workers import ServerView, Snapshot, Workers, merge
 
 if TYPE_CHECKING:
     from gateway.observe.tracing import Tracer

@@ -1,4 +1,4 @@
-"""What each path does. A module lists its `ROUTES`; `route` runs one for a `call`."""
+"""What each path does. A module lists its `ROUTES`; `route` runs one for each request."""
 
 from gateway.routes import audio, models, operations, responses, tasks, text, triton
 

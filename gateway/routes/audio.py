@@ -11,8 +11,7 @@ from gateway.core.events import Backpressure
 from gateway.core.sse import encode_event
 from gateway.fronts import audio, openai
 from gateway.pipeline.audio import AudioBody, AudioOperation
-from gateway.routes.call import STREAM_HEADERS, HttpCall
-from gateway.routes.route import Route, with_and_without_v1
+from gateway.routes.route import STREAM_HEADERS, HttpCall, Route, with_and_without_v1
 from gateway.server.writer import Headers
 
 

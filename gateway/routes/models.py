@@ -5,8 +5,7 @@ from datetime import UTC, datetime
 from gateway.core.errors import InvalidRequest
 from gateway.core.parameters import Json
 from gateway.models.model import Model
-from gateway.routes.call import HttpCall
-from gateway.routes.route import GET, Route, with_and_without_v1
+from gateway.routes.route import GET, HttpCall, Route, with_and_without_v1
 
 
 async def _list(call: HttpCall) -> None:

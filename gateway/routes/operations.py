@@ -7,8 +7,7 @@ from gateway.core.errors import InvalidRequest, ModelNotFound, NotFound
 from gateway.observe.logs import MAX_CLIENT_TEXT
 from gateway.observe.page import admin_page
 from gateway.pipeline.explaining import decode_any, explain
-from gateway.routes.call import HttpCall
-from gateway.routes.route import GET, POST, Route
+from gateway.routes.route import GET, POST, HttpCall, Route
 
 _LISTED = 1000
 

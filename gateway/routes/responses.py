@@ -11,9 +11,8 @@ from gateway.fronts.responses.answer import ResponsesEncoder, error_body
 from gateway.fronts.responses.request import STORE_IS_OFF, decode_request, load_history, own_items
 from gateway.fronts.responses.store import ResponseStore
 from gateway.fronts.responses.tools import Toolbox
-from gateway.routes.call import HttpCall
 from gateway.routes.models import implied_name
-from gateway.routes.route import GET, Route, with_and_without_v1
+from gateway.routes.route import GET, HttpCall, Route, with_and_without_v1
 from gateway.routes.tasks import tokenize_request
 from gateway.routes.text import generate
 

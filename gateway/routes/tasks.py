@@ -9,9 +9,8 @@ from gateway.core.requests import TextRequest
 from gateway.fronts import messages, tokens
 from gateway.pipeline.pooling import PoolingOperation
 from gateway.pipeline.tokens import DetokenizeOperation, TokenizeOperation
-from gateway.routes.call import HttpCall
 from gateway.routes.models import for_one_model, implied_name
-from gateway.routes.route import GET, Route, with_and_without_v1
+from gateway.routes.route import GET, HttpCall, Route, with_and_without_v1
 
 
 async def _pool(task: Task, call: HttpCall) -> None:

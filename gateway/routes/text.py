@@ -7,15 +7,13 @@ from functools import partial
 
 from gateway.cache import CacheControl
 from gateway.config.schema import Limits
-from gateway.core.events import Backpressure, Event, Finish, Sink, Usage
+from gateway.core.events import Backpressure, Event, Finish, Sink, Usage, collect
 from gateway.core.parameters import Json
-from gateway.core.reply import collect
 from gateway.core.requests import TextRequest
 from gateway.fronts import Encoder, Front, chat, completions, messages
 from gateway.pipeline.text import TextOperation
-from gateway.routes.call import STREAM_HEADERS, HttpCall
 from gateway.routes.models import for_one_model, implied_name
-from gateway.routes.route import Route, with_and_without_v1
+from gateway.routes.route import STREAM_HEADERS, HttpCall, Route, with_and_without_v1
 
 _EVENT_STREAM = b"text/event-stream; charset=utf-8"
 

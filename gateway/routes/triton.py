@@ -14,14 +14,13 @@ from gateway.core.parameters import Json
 from gateway.core.requests import TextRequest
 from gateway.fronts import triton
 from gateway.fronts.infer import HEADER_LENGTH, InferRequest
-from gateway.fronts.parsing import parse_object
+from gateway.fronts.validation import parse_object
 from gateway.models.catalog import Target
 from gateway.models.model import Model
 from gateway.pipeline.infer import InferOperation, can_relay
 from gateway.pipeline.text import TextOperation
-from gateway.routes.call import HttpCall
 from gateway.routes.models import named_in_path
-from gateway.routes.route import GET, POST, Route
+from gateway.routes.route import GET, POST, HttpCall, Route
 from gateway.routes.text import WholeAnswer, generate
 from gateway.upstream.context import RequestContext
 

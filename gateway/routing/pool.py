@@ -16,11 +16,11 @@ from gateway.routing.discovery import Resolver, system_resolver
 from gateway.routing.health import State
 from gateway.routing.lease import Lease
 from gateway.routing.monitor import Monitor
+from gateway.routing.policies import Selector
 from gateway.routing.queue import Wait, Waiter
 from gateway.routing.replica import Replica, RoutingRequest
 from gateway.routing.replica_set import ReplicaSet
 from gateway.routing.reports import ReportingProber, ReportPoller
-from gateway.routing.selector import Selector
 from gateway.routing.state import PoolState
 from gateway.routing.watchdog import Examiner
 

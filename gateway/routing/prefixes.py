@@ -1,4 +1,4 @@
-"""Which replica has probably cached which prompt prefix. It needs no tokenizer.
+"""What makes a request belong with a replica: its conversation, and the prefixes cached there.
 
 A prompt is cut into blocks of bytes, and each block is hashed together with all before it, as an
 engine's own prefix cache does. So two prompts share hashes for as long as they share text.
@@ -8,12 +8,14 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
+from hashlib import blake2b
+from itertools import islice
 from typing import Generic, TypeVar
 from zlib import crc32
 
 import orjson
 
-from gateway.core.parameters import Json
+from gateway.core.parameters import Json, Prompt
 from gateway.core.requests import TextRequest
 
 T = TypeVar("T")
@@ -158,3 +160,65 @@ class PrefixIndex(Generic[T]):
                 else:
                     after = holders if len(holders) >= _MAX_HOLDERS else holders | {holder: stamp}
             young[digest] = after
+
+
+# How prompts that a client has rendered itself usually open the model's turn.
+_ANSWER_MARKERS = (
+    ">assistant",
+    "<|assistant|>",
+    "<｜Assistant｜>",
+    "<start_of_turn>model",
+    "[/INST]",
+    "\nAssistant:",
+    "ASSISTANT:",
+    "### Response:",
+)
+_MARKER_RANGE = 32_768
+# What stands for a prompt without such a marker.
+_OPENING_CHARACTERS = 1024
+_OPENING_TOKENS = 256
+# A long text is told apart by its length and this much of each end, which bounds the cost.
+_SAMPLE = 1024
+_MAX_PARTS = 256
+
+
+def affinity_key(request: TextRequest) -> bytes:
+    fields = request.fields
+    hints = (fields.get("cache_salt"), fields.get("prompt_cache_key"))
+    pieces = [request.model, *map(_sample, filter(None, hints))]
+    if request.kind == "chat":
+        pieces += map(_sample, islice(_chat_opening(request.messages), _MAX_PARTS))
+    elif prompts := request.prompts:
+        pieces.append(_sample(_prompt_opening(prompts[0])))
+    text = "\0".join(filter(None, pieces))
+    return blake2b(text.encode(errors="surrogatepass"), digest_size=16).digest()
+
+
+def _chat_opening(messages: list[Json]) -> Iterator[str]:
+    asked = False
+    for message in messages:
+        if message["role"] == "user":
+            asked = True
+        elif asked:
+            return
+        content = message.get("content") or ""
+        if isinstance(content, str):
+            yield content
+        else:
+            yield from map(substance, content)
+
+
+def _prompt_opening(prompt: Prompt) -> str:
+    if not isinstance(prompt, str):
+        return str(prompt[:_OPENING_TOKENS])
+    end = _MARKER_RANGE
+    for marker in _ANSWER_MARKERS:
+        if (found := prompt.find(marker, 0, end)) > 0:
+            end = found
+    return prompt[: end if end < _MARKER_RANGE else _OPENING_CHARACTERS]
+
+
+def _sample(text: str) -> str:
+    if len(text) <= 2 * _SAMPLE:
+        return text
+    return f"{text[:_SAMPLE]}{len(text)}{text[-_SAMPLE:]}"

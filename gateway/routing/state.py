@@ -1,13 +1,14 @@
-"""What routing knows of one model, whatever the config says."""
+"""What routing keeps of one model across reloads: its replicas, queue and retry budget."""
 
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
+from gateway.config.models import RetryConfig
 from gateway.routing.agreement import Agreement
-from gateway.routing.budget import RetryBudget
 from gateway.routing.discovery import Host
 from gateway.routing.monitor import ProbeBudget
 from gateway.routing.peers import Ledger, Peers
@@ -16,6 +17,38 @@ from gateway.routing.queue import Queue
 from gateway.routing.replica import Replica
 from gateway.routing.stats import AnswerHistory, ReplicaStats
 from gateway.shared.redis import RedisLink
+
+_WINDOW = 10
+
+
+@dataclass(slots=True)
+class _Second:
+    end: float
+    requests: int = 0
+    retries: int = 0
+
+
+class RetryBudget:
+    def __init__(self) -> None:
+        self._seconds = deque([_Second(float("-inf"))], maxlen=_WINDOW)
+
+    def count_request(self, now: float) -> None:
+        self._current(now).requests += 1
+
+    def spend(self, config: RetryConfig, now: float) -> bool:
+        current = self._current(now)
+        recent = [second for second in self._seconds if second.end > now - _WINDOW]
+        allowed = config.floor + config.budget * sum(second.requests for second in recent)
+        if sum(second.retries for second in recent) + 1 > allowed:
+            return False
+        current.retries += 1
+        return True
+
+    def _current(self, now: float) -> _Second:
+        if now >= self._seconds[-1].end:
+            self._seconds.append(_Second(now + 1))
+        return self._seconds[-1]
+
 
 if TYPE_CHECKING:
     from gateway.routing.pool import Pool

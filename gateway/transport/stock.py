@@ -20,7 +20,7 @@ from gateway.transport.exchange import (
     not_http,
     unreachable,
 )
-from gateway.transport.response import add_header, is_compressed
+from gateway.transport.native import add_header, is_compressed
 from gateway.transport.target import ConnectionPool, Target, Tls, bracketed
 
 _HTTPX_MAX_HEADERS = 100 * 2**10  # Fixed in httpcore.

@@ -4,8 +4,8 @@ from datetime import datetime
 import pytest
 
 from gateway.access import Access
-from gateway.config.keys import KeyConfig
 from gateway.config.loading import parse_config
+from gateway.config.schema import KeyConfig
 from gateway.core.errors import Forbidden, Unauthorized
 
 KEYS = [

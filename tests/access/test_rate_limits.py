@@ -7,7 +7,7 @@ import pytest
 from gateway.access import Access, Reservation, limits
 from gateway.access.limits import Window
 from gateway.config.cache import RedisConfig
-from gateway.config.keys import KeyConfig
+from gateway.config.schema import KeyConfig
 from gateway.core.errors import RateLimited
 from gateway.shared.redis import RedisLink
 from tests.support.cache import until

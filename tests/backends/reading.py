@@ -4,7 +4,7 @@ from gateway.backends import BACKENDS
 from gateway.config.models import ModelConfig
 from gateway.core.backend import BackendRequest
 from gateway.core.capabilities import Capabilities
-from gateway.core.reply import collect
+from gateway.core.events import collect
 from gateway.core.sse import EventReader
 
 CONFIG = ModelConfig(backends=["http://127.0.0.1:1"])

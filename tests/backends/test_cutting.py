@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from gateway.config.schema import Limits
 from gateway.core.errors import GatewayError, ReplicaError
-from gateway.core.reply import collect
+from gateway.core.events import collect
 from gateway.core.sse import EventReader
 from gateway.fronts import chat, completions, triton
 from tests.backends.reading import decoder_for, read_stream

@@ -3,7 +3,7 @@
 import pytest
 
 from gateway.backends.probing import ReplicaProber
-from gateway.backends.probing.metrics import parse_metrics
+from gateway.backends.probing.examiner import parse_metrics
 from gateway.config.models import ModelConfig
 from gateway.config.schema import Config
 from gateway.core.engines import ENGINES, EngineMetrics

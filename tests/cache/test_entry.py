@@ -16,8 +16,8 @@ from gateway.core.events import (
     Reasoning,
     Text,
     Usage,
+    collect,
 )
-from gateway.core.reply import collect
 from tests.support.cache import END, Client, Numbering, model_of, until
 
 EVENTS = [

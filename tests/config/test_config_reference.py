@@ -9,7 +9,7 @@ import pytest
 from jsonschema import Draft7Validator
 from ruamel.yaml import YAML
 
-from gateway.config.reading import section_of, sections
+from gateway.config.loading import section_of, sections
 from gateway.config.schema import Config
 
 ROOT = Path(__file__).parents[2]

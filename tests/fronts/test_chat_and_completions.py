@@ -16,8 +16,8 @@ from gateway.core.events import (
     Reasoning,
     Text,
     Usage,
+    collect,
 )
-from gateway.core.reply import collect
 from gateway.fronts import chat, completions
 
 HI = [{"role": "user", "content": "Hi"}]

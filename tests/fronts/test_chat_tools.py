@@ -7,8 +7,7 @@ import pytest
 from openai.types.chat import ChatCompletion
 
 from gateway.core.errors import InvalidRequest
-from gateway.core.events import Arguments, CallStart, Finish
-from gateway.core.reply import collect
+from gateway.core.events import Arguments, CallStart, Finish, collect
 from gateway.fronts.chat import FRONT
 
 HI = {"role": "user", "content": "hi"}

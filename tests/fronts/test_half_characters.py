@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from gateway.config.schema import Limits
 from gateway.core.errors import InvalidRequest
-from gateway.fronts.parsing import parse_object
+from gateway.fronts.validation import parse_object
 
 texts = st.lists(st.sampled_from(["\ud83e", "\udd89", "\\", "ud83e", '"', "é", "a"])).map("".join)
 

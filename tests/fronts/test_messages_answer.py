@@ -5,8 +5,7 @@ from anthropic.types import Message
 from hypothesis import given, settings
 
 from gateway.core import errors
-from gateway.core.events import Arguments, CallStart, Finish, Reasoning, Text, Usage
-from gateway.core.reply import collect
+from gateway.core.events import Arguments, CallStart, Finish, Reasoning, Text, Usage, collect
 from gateway.fronts.messages import FRONT
 from tests.fronts.streams import answers, parse, read_message, stream_of, without_noise
 

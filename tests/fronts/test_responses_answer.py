@@ -5,8 +5,16 @@ from hypothesis import given, settings
 from openai.types.responses import Response
 
 from gateway.core import errors
-from gateway.core.events import Arguments, CallStart, Finish, Logprobs, Reasoning, Text, Usage
-from gateway.core.reply import collect
+from gateway.core.events import (
+    Arguments,
+    CallStart,
+    Finish,
+    Logprobs,
+    Reasoning,
+    Text,
+    Usage,
+    collect,
+)
 from gateway.fronts.responses import FRONT
 from tests.fronts.streams import (
     RESPONSES_EVENT,

@@ -5,8 +5,7 @@ import pytest
 
 from gateway.config.schema import Limits
 from gateway.core.errors import InvalidRequest, ReplicaError
-from gateway.core.events import Extra, Finish, Logprobs, Text, Usage
-from gateway.core.reply import collect
+from gateway.core.events import Extra, Finish, Logprobs, Text, Usage, collect
 from gateway.fronts.triton import front
 
 OPTIONS = {"temperature": 0, "max_tokens": 7, "stop": ["a"]}

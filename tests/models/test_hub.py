@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from gateway.models.hub import ModelFilesError, read_model_folder
+from gateway.models.files import ModelFilesError, read_model_folder
 
 TOKEN = "hf_made_up_for_this_test"
 SMALL_FILES = {

@@ -9,8 +9,7 @@ import pytest
 from gateway.config.models import ModelConfig
 from gateway.config.schema import Limits
 from gateway.models import files
-from gateway.models.files import ModelFilesError
-from gateway.models.loading import FileLoader
+from gateway.models.files import FileLoader, ModelFilesError
 from tests.support.tokenizer import CHATML, write_tokenizer
 from tests.support.wire import until
 

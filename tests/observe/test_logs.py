@@ -8,17 +8,16 @@ from pathlib import Path
 
 import pytest
 
-from gateway.config.observe import LogConfig
+from gateway.config.schema import LogConfig
 from gateway.core.errors import InvalidRequest, ReplicaError
 from gateway.core.events import Usage
 from gateway.observe import Observer
-from gateway.observe.logs import request_lines
-from gateway.observe.output import LineWriter
+from gateway.observe.logs import LineWriter, request_lines
 from tests.observe.samples import config, eventually, observe, record, status
 
 PRELUDE = """
 import asyncio, logging, os, sys
-from gateway.config.observe import LogConfig
+from gateway.config.schema import LogConfig
 from gateway.observe import Observer, configure_logging
 from tests.observe.samples import *
 

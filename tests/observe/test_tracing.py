@@ -4,7 +4,7 @@ import time
 import pytest
 from pydantic import ValidationError
 
-from gateway.config.observe import TracingConfig
+from gateway.config.schema import TracingConfig
 from gateway.core.errors import ReplicaTimeout
 from gateway.core.events import Usage
 from gateway.observe import Observer, TracingUnavailable

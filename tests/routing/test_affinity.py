@@ -1,7 +1,7 @@
 import pytest
 
 from gateway.core.requests import TextRequest
-from gateway.routing.affinity import affinity_key
+from gateway.routing.prefixes import affinity_key
 
 SYSTEM = "You are a helpful assistant. " * 200
 

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from gateway.access import Access
 from gateway.cache import Cache
 from gateway.config.cache import CacheConfig, RedisConfig
-from gateway.config.keys import KeyConfig
+from gateway.config.schema import KeyConfig
 from gateway.core.errors import RateLimited
 from gateway.routing.state import Fleet
 from gateway.shared import redis

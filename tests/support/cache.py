@@ -8,8 +8,7 @@ from gateway.cache import Cache, CacheControl
 from gateway.config.cache import CacheConfig
 from gateway.config.models import ModelConfig
 from gateway.core.access_log import AccessLog
-from gateway.core.events import Finish, Text, Usage
-from gateway.core.reply import collect
+from gateway.core.events import Finish, Text, Usage, collect
 from gateway.core.requests import TextRequest
 
 END = [Finish(0, "stop"), Usage(3, 2)]

@@ -5,7 +5,7 @@ from itertools import pairwise
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.transport.response import ResponseReader
+from gateway.transport.native import ResponseReader
 from tests.support.wire import chunk
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)

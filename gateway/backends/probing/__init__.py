@@ -7,7 +7,7 @@ from dataclasses import replace
 from gateway.backends.documents import WRONG_SHAPE
 from gateway.backends.probing import openai, triton
 from gateway.backends.probing.asking import Asker, Wanted
-from gateway.backends.probing.metrics import MetricsReader, metrics_endpoint
+from gateway.backends.probing.examiner import MetricsReader, metrics_endpoint
 from gateway.config.models import ModelConfig, ReplicaConfig
 from gateway.core.capabilities import Capabilities
 from gateway.core.engines import ENGINES, EngineMetrics

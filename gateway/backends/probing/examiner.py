@@ -1,16 +1,120 @@
-"""Gets evidence that a replica's engine works, where its health route would say so anyway."""
+"""Evidence of a replica's load and progress: its own metrics, or a one-token generation."""
 
-from collections.abc import Awaitable, Callable
+import math
+from collections.abc import Awaitable, Callable, Iterator
+from urllib.parse import quote, urlsplit
 
 import orjson
 
-from gateway.backends.framing import AnswerReader
+from gateway.backends.documents import AnswerReader
+from gateway.backends.failures import ABSENT
+from gateway.backends.probing.asking import Asker
 from gateway.core.backend import Backend, BackendRequest
 from gateway.core.capabilities import Capabilities
-from gateway.core.engines import EngineMetrics
+from gateway.core.engines import EngineMetrics, MetricNames
 from gateway.core.errors import InvalidRequest, ReplicaError, ReplicaTimeout
 from gateway.core.http import Endpoint, HttpRequest, ReplicaDeadline, Transport, fetch
 from gateway.core.parameters import Json
+
+# After these statuses it is no use to ask again.
+_NOT_SERVED = (*ABSENT, 400, 401, 403)
+
+
+class MetricsReader:
+    """Finds the page that has one replica's metrics, and remembers if there is none."""
+
+    def __init__(self, asker: Asker) -> None:
+        self._asker = asker
+        self._useless: set[str] = set()
+
+    def forget(self) -> None:
+        """The replica may have restarted with other flags."""
+        self._useless.clear()
+
+    async def read(self, known: Capabilities) -> EngineMetrics | None:
+        names = known.traits.metrics
+        if names is None or known.asleep:  # Asking would wake it.
+            return None
+        for page in names.pages:
+            if page in self._useless:
+                continue
+            response = await self._asker.send(page.format(model=quote(known.model, safe="")))
+            if response.status == 200:
+                # Some engines list no series before their first request, so this page stays.
+                return parse_metrics(bytes(response.body), names, known.model)
+            if response.status not in _NOT_SERVED:
+                raise ReplicaError(f"The replica's metrics page has the status {response.status}.")
+            self._useless.add(page)
+        return None
+
+
+def metrics_endpoint(endpoint: Endpoint, port: int | None) -> Endpoint:
+    """Where a replica serves its metrics. A port of their own is not sent the replica's secrets."""
+    if port is None:
+        return endpoint
+    url = urlsplit(endpoint.url)
+    host = url.netloc.rpartition(":")[0] if url.port else url.netloc
+    return Endpoint(f"{url.scheme}://{host}:{port}", endpoint.address, (), endpoint.connect_timeout)
+
+
+def parse_metrics(page: bytes, names: MetricNames, model: str) -> EngineMetrics | None:
+    """The figures on a page, or None if it has none of them.
+
+    A page is mostly histograms, so this searches for the few series instead of parsing them all.
+    """
+    page = b"\n" + page
+    progress = [_total(page, name, model) for name in names.progress]
+    counted = [count for count in progress if count is not None]
+    metrics = EngineMetrics(
+        waiting=_total(page, names.waiting, model),
+        running=_total(page, names.running, model),
+        progress=sum(counted) if counted else None,
+        cache_tokens=_cache_tokens(page, names, model),
+    )
+    return None if metrics == EngineMetrics() else metrics
+
+
+def _total(page: bytes, series: str | None, model: str) -> float | None:
+    """The sum over ranks. Where a server has several models, only this model's samples count."""
+    samples = list(_samples(page, series)) if series else []
+    own = [sample for sample in samples if f'"{model}"'.encode() in sample[0]]
+    return sum(value for _, value in own or samples) if samples else None
+
+
+def _cache_tokens(page: bytes, names: MetricNames, model: str) -> float | None:
+    if not names.cache_labels:
+        return _total(page, names.cache_tokens, model)
+    sizes = [
+        math.prod(_label(labels, name) for name in names.cache_labels)
+        for labels, _ in _samples(page, names.cache_tokens or "")
+    ]
+    return sum(sizes) or None
+
+
+def _label(labels: bytes, name: str) -> int:
+    value = (b"," + labels[1:]).partition(f',{name}="'.encode())[2].partition(b'"')[0]
+    return int(value) if value.isdigit() and len(value) < 16 else 0
+
+
+def _samples(page: bytes, series: str) -> Iterator[tuple[bytes, float]]:
+    """The labels and the value of each sample of `name`, or of `name{label="value"}`."""
+    name, _, wanted = series.encode().rstrip(b"}").partition(b"{")
+    end = 0
+    while (start := page.find(b"\n" + name, end)) >= 0:
+        start += 1 + len(name)
+        end = page.find(b"\n", start)
+        end = len(page) if end < 0 else end
+        line = page[start:end]
+        labels, _, rest = line.rpartition(b"}")
+        if line[:1] not in (b"{", b" ") or wanted not in labels:
+            continue
+        try:
+            value = float(rest.split()[0])
+        except (ValueError, IndexError):
+            continue
+        if 0 <= value < math.inf:
+            yield labels, value
+
 
 # By this an operator can tell canaries from clients' requests in a replica's log.
 _HEADERS = (("x-request-id", "gateway-canary"),)

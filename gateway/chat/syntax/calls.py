@@ -9,11 +9,9 @@ from dataclasses import dataclass
 
 from gateway.chat.syntax.grammar import CallGrammar
 from gateway.chat.syntax.literals import Literals, as_json, escape
-from gateway.chat.syntax.markers import Found, Markers, Pattern, exact, loose
 from gateway.chat.syntax.output import CallSink, Draft, Tools
-from gateway.chat.syntax.scanner import Reading, Scanner
-from gateway.chat.syntax.schema import Schema, typed
-from gateway.chat.syntax.tagged import TaggedCall
+from gateway.chat.syntax.scanner import Found, Markers, Pattern, Reading, Scanner, exact, loose
+from gateway.chat.syntax.tagged import Schema, TaggedCall, typed
 
 _FENCE = Markers(fence=[exact("```json"), exact("```")])
 # Templates write any key as a keyword, also one with spaces.

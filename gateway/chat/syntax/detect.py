@@ -6,8 +6,7 @@ No format is accepted until it has read back turns other than those that it was 
 import re
 from collections.abc import Callable, Iterator, Sequence
 
-from gateway.chat.syntax.derive_calls import derive_calls
-from gateway.chat.syntax.derive_reasoning import derive_reasoning
+from gateway.chat.syntax.derive import derive_calls, derive_reasoning
 from gateway.chat.syntax.grammar import TAG, Grammar, Shape, is_tag, words
 from gateway.chat.syntax.plan import Syntax
 from gateway.chat.syntax.probe import (
@@ -23,8 +22,7 @@ from gateway.chat.syntax.probe import (
 )
 from gateway.chat.syntax.prompting import History
 from gateway.chat.syntax.reasoning import REASONING_FORMATS, Block, ReasoningFormat, Wrapped
-from gateway.config.known_formats import FORMATS
-from gateway.config.tool_format import ToolFormatConfig
+from gateway.config.tool_formats import FORMATS, ToolFormatConfig
 from gateway.core.parameters import Json
 
 NamedFormat = tuple[str, ToolFormatConfig]

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Sequence
 
 from gateway.chat.syntax.literals import Quote
-from gateway.chat.syntax.markers import END_OF_TEXT, MARKER, SPACE, Markers, Pattern, exact, loose
 from gateway.chat.syntax.reasoning import Block, Channels, ReasoningFormat
-from gateway.config.tool_format import PLACEHOLDER, ToolFormatConfig
+from gateway.chat.syntax.scanner import END_OF_TEXT, MARKER, SPACE, Markers, Pattern, exact, loose
+from gateway.config.tool_formats import PLACEHOLDER, ToolFormatConfig
 
 TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 _FENCE = re.compile(r"```(?:json)?(?!\w)")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gateway.config.tool_format import ToolFormatConfig
+from gateway.config.tool_formats import ToolFormatConfig
 from gateway.core.parameters import Json
 
 _DEFINITIONS = ("$defs", "definitions")

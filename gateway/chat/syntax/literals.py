@@ -10,8 +10,7 @@ import re
 from json.encoder import encode_basestring
 from typing import NoReturn
 
-from gateway.chat.syntax.markers import Markers, exact
-from gateway.chat.syntax.scanner import Reading, Scanner, Write
+from gateway.chat.syntax.scanner import Markers, Reading, Scanner, Write, exact
 
 _CLOSERS = {"{": "}", "[": "]", "(": "]"}
 _CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null"}

@@ -9,7 +9,7 @@ from gateway.chat.syntax.parser import Parser
 from gateway.chat.syntax.prompting import History, describe_tools, spelled_as_in
 from gateway.chat.syntax.reasoning import REASONING_FORMATS, ReasoningFormat
 from gateway.chat.syntax.turn import Turn
-from gateway.config.tool_format import ToolFormatConfig
+from gateway.config.tool_formats import ToolFormatConfig
 from gateway.core.errors import InvalidRequest
 from gateway.core.events import Stage
 from gateway.core.parameters import Json

@@ -9,13 +9,12 @@ from functools import reduce
 from itertools import pairwise, takewhile
 
 from gateway.chat.syntax.grammar import Grammar
-from gateway.chat.syntax.markers import MARKER
 from gateway.chat.syntax.output import Tools
 from gateway.chat.syntax.parser import Parser
+from gateway.chat.syntax.scanner import MARKER
 from gateway.core.errors import InvalidRequest
-from gateway.core.events import Finish, Text
+from gateway.core.events import Finish, Text, collect
 from gateway.core.parameters import Json
-from gateway.core.reply import collect
 
 Call = tuple[str, Json]  # A tool's name, and its arguments.
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gateway.chat.syntax.grammar import words
-from gateway.config.tool_format import PLACEHOLDER, ToolFormatConfig
+from gateway.config.tool_formats import PLACEHOLDER, ToolFormatConfig
 from gateway.core.parameters import Json
 
 _INSTRUCTIONS = """\

@@ -7,7 +7,7 @@ from gateway.chat.syntax.grammar import Grammar
 from gateway.chat.syntax.output import Tools
 from gateway.chat.syntax.parser import Parser
 from gateway.chat.syntax.prompting import as_object, begin_call, write_calls_so_far
-from gateway.config.tool_format import ToolFormatConfig
+from gateway.config.tool_formats import ToolFormatConfig
 from gateway.core.events import Stage
 
 # Each a name, and its arguments as JSON text.

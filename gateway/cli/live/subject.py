@@ -15,11 +15,10 @@ from gateway.core.access_log import AccessLog
 from gateway.core.capabilities import Capabilities
 from gateway.core.engines import EngineMetrics
 from gateway.core.errors import GatewayError, ReplicaTimeout
-from gateway.core.events import Backpressure, Event, Reasoning, Text, Usage
+from gateway.core.events import Backpressure, Event, Reasoning, Text, ToolCall, Usage, collect
 from gateway.core.http import Endpoint, Exchange, HttpRequest, Receiver, Transport
 from gateway.core.parameters import Json
 from gateway.core.pooling import Task
-from gateway.core.reply import ToolCall, collect
 from gateway.models.model import Model
 from gateway.pipeline.explaining import decode_any
 from gateway.pipeline.lifecycle import Lifecycle, Operation

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from gateway.chat.guiding import Steering, demands_of
-from gateway.core.events import Finish, Text
-from gateway.core.reply import collect
+from gateway.core.events import Finish, Text, collect
 from gateway.core.requests import TextRequest
 from tests.chat.syntax.answers import QUESTION, Answer
 

@@ -6,7 +6,7 @@ import pytest
 from gateway.chat.guiding import UnmetDemand
 from gateway.chat.syntax import Syntax
 from gateway.chat.syntax.prompting import write_calls
-from gateway.config.known_formats import FORMATS
+from gateway.config.tool_formats import FORMATS
 from gateway.core.events import Arguments, CallStart, Extra, Finish, Logprobs, Text
 from tests.chat.guiding.steered import Steered, guide_of, steer
 from tests.chat.syntax.answers import Answer, plan_for, syntax_of, tool

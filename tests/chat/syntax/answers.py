@@ -5,9 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from gateway.chat.syntax import Syntax, detect_syntax
-from gateway.config.known_formats import FORMATS
-from gateway.core.events import Arguments, CallStart, Finish, Text
-from gateway.core.reply import collect
+from gateway.config.tool_formats import FORMATS
+from gateway.core.events import Arguments, CallStart, Finish, Text, collect
 
 QUESTION = [{"role": "user", "content": "Well?"}]
 

@@ -8,7 +8,7 @@ from functools import cache
 from gateway.chat.syntax.grammar import words
 from gateway.chat.syntax.prompting import write_calls
 from gateway.chat.syntax.reasoning import REASONING_FORMATS
-from gateway.config.known_formats import FORMATS
+from gateway.config.tool_formats import FORMATS
 from tests.chat.syntax.answers import plan_for, read, syntax_of, tool
 
 # No format has it in a marker, a name or an id, so each one must come out somewhere.

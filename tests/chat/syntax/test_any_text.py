@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway.chat.syntax.prompting import write_calls
-from gateway.config.known_formats import FORMATS
+from gateway.config.tool_formats import FORMATS
 from tests.chat.syntax.answers import exactly, plan_for, read, syntax_of, tool
 from tests.chat.syntax.invariants import check, fragments, plan_of, reasoning_of
 

@@ -6,9 +6,8 @@ import pytest
 
 from gateway.chat.stops import StopMatcher
 from gateway.chat.syntax.prompting import write_calls
-from gateway.config.known_formats import FORMATS
-from gateway.core.events import Arguments, CallStart, Finish, Text
-from gateway.core.reply import collect
+from gateway.config.tool_formats import FORMATS
+from gateway.core.events import Arguments, CallStart, Finish, Text, collect
 from tests.chat.syntax.answers import (
     events_of,
     exactly,

@@ -4,8 +4,7 @@ import pytest
 
 from gateway.chat.syntax.prompting import write_calls
 from gateway.chat.syntax.scanner import Scanner
-from gateway.config.known_formats import FORMATS
-from gateway.config.tool_format import ToolFormatConfig
+from gateway.config.tool_formats import FORMATS, ToolFormatConfig
 from gateway.core.events import CallStart, Text
 from tests.chat.syntax.answers import Answer, plan_for, read, read_at_every_cut, syntax_of
 from tests.chat.syntax.invariants import TOOLS, plan_of

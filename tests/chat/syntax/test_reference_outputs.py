@@ -8,7 +8,7 @@ from functools import cache, partial
 import pytest
 
 from gateway.chat.syntax import detect_syntax
-from gateway.chat.syntax.markers import MARKER
+from gateway.chat.syntax.scanner import MARKER
 from scripts.models_table import REPORT, Model, index, models_table, with_table
 from tests.chat.syntax.answers import (
     QUESTION,

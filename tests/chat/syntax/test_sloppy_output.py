@@ -5,9 +5,9 @@ import re
 
 import pytest
 
-from gateway.chat.syntax.markers import MARKER
 from gateway.chat.syntax.prompting import write_calls
-from gateway.config.known_formats import FORMATS
+from gateway.chat.syntax.scanner import MARKER
+from gateway.config.tool_formats import FORMATS
 from tests.chat.syntax.answers import Answer, exactly, read_at_every_cut
 from tests.chat.syntax.answers import read as read_pieces
 from tests.chat.syntax.invariants import plan_of

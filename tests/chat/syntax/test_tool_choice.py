@@ -3,7 +3,7 @@ import pytest
 
 from gateway.chat.syntax.guided import arguments_schema, calls_schema
 from gateway.chat.syntax.prompting import write_calls
-from gateway.config.known_formats import FORMATS
+from gateway.config.tool_formats import FORMATS
 from gateway.core.errors import InvalidRequest
 from tests.chat.syntax.answers import Answer, plan_for, read, read_at_every_cut, syntax_of, tool
 from tests.chat.syntax.invariants import TOOLS
