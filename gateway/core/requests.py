@@ -22,6 +22,8 @@ class FrontOptions:
     names_stop: bool = False
     # Whether instructions in mid-conversation are rewritten for a server's own template.
     reshapes_history: bool = False
+    # Whether a conversation's later turns come without the first one's instructions.
+    instructions_per_turn: bool = False
 
 
 CHAT_OPTIONS = FrontOptions(relayed_by="chat", default_n=True)

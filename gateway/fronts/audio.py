@@ -21,6 +21,8 @@ _NAME_OPTION = re.compile(rb";\s*name[\s*\d]*=", re.IGNORECASE)
 
 
 class JsonBody:
+    """An `application/json` body."""
+
     content_type = "application/json"
 
     def __init__(self, fields: Json) -> None:
@@ -57,8 +59,9 @@ class Form:
         }
 
     def written(self, model: str, fields: Json) -> Body:
-        parts = [part for part in self._parts if part.name in fields]
-        added = {name: value for name, value in fields.items() if name not in self.fields}
+        kept = {name for name, value in self.fields.items() if fields.get(name) is value}
+        parts = [part for part in self._parts if part.name in kept]
+        added = {name: value for name, value in fields.items() if name not in kept}
         if "model" not in fields:
             added["model"] = model
         for name, value in added.items():

@@ -234,8 +234,11 @@ class ChatBody:
         if self._refusal and attachments.plain_question(self.fields):
             raise self._refusal
         stream = bool(body.get("stream"))
-        # Claude Code and Codex give instructions in mid-conversation.
-        options = FrontOptions(names_stop=api == "messages", reshapes_history=True)
+        options = FrontOptions(
+            names_stop=api == "messages",
+            reshapes_history=True,  # Claude Code and Codex give instructions in mid-conversation.
+            instructions_per_turn=api == "responses",
+        )
         dropped = tuple(self._dropped)
         return TextRequest(
             body["model"], "chat", self.fields, stream, api, dropped, options=options

@@ -30,9 +30,11 @@ class Target:
     fallbacks: tuple[Model, ...] = ()  # Those that the key may reach, in order.
 
     def has_healthy_fallback(self) -> bool:
+        """Whether a fallback model could answer now."""
         return any(model.files and model.pool.has_healthy for model in self.fallbacks)
 
     def fallback_targets(self) -> Iterator["Target"]:
+        """A target for each fallback model, with the models after it as its own fallbacks."""
         for tried, model in enumerate(self.fallbacks, start=1):
             adapter = _listed_adapter(model, model.default_adapter)
             yield Target(model.name, model, adapter, self.fallbacks[tried:])
@@ -62,9 +64,9 @@ class Catalog:
         self._indexed_at = -math.inf
 
     async def find(
-        self, name: str, caller: Caller, conversation: Callable[[], bytes] = bytes
+        self, name: str, caller: Caller, conversation: Callable[[], bytes] | None = None
     ) -> Target:
-        """The target of a model's name. `conversation` picks the side of a weighted alias."""
+        """The target of a name. Of a weighted alias: the `conversation`'s side, or the heaviest."""
         if target := self._targets.get(name):
             if not caller.may_use(name):
                 raise _forbidden(name, "model")
@@ -72,12 +74,13 @@ class Catalog:
         alias = self._alias(name)
         if alias is None or await self._is_adapter(name):
             return await self._find_adapter(name, caller)
-        if not self._may_use_alias(alias, name, caller):
+        if not self._may_use_alias(alias, caller):
             raise _forbidden(name, "model")
         shares = self._aliases[alias]
-        chosen = next(iter(shares))
-        if len(shares) > 1:
+        if conversation and len(shares) > 1:
             chosen = _side(shares, await off_loop_if_heavy(conversation))
+        else:
+            chosen = _heaviest(shares)
         if chosen not in self._targets:
             raise ModelNotFound(
                 f"The alias '{name[:200]}' leads to '{chosen}', which no server holds now.",
@@ -87,37 +90,37 @@ class Catalog:
 
     def narrow(self, target: Target, caller: Caller, fields: Json) -> Target:
         """The target with the adapter that the fields select, and the caller's own fallbacks."""
-        model, selected = target.model, None
+        model, given = target.model, {}
         if not ADAPTER_FIELDS.isdisjoint(fields):
-            selected = {
-                field: value
-                for field, value in fields.items()
-                if field in ADAPTER_FIELDS and value is not None
-                if field not in model.config.drop_params
-            }
-        if selected:
-            for field, value in selected.items():
-                if caller.restricted and not self._may_select(model, field, value, caller):
-                    raise _forbidden(str(value), field, "adapter")
-            # Another model would answer without the adapter, so there is no fallback.
-            return Target(target.name, model, _listed_adapter(model, selected) or target.adapter)
+            given = {n: v for n, v in fields.items() if n in ADAPTER_FIELDS and v is not None}
+            if selected := {n: v for n, v in given.items() if n not in model.config.drop_params}:
+                if field := self._refused_field(model, selected, caller):
+                    raise _forbidden(str(selected[field]), field, "adapter")
+                # Another model would answer without the adapter, so there is no fallback.
+                adapter = _listed_adapter(model, selected) or target.adapter
+                return Target(target.name, model, adapter)
         if not (model.default_adapter or (target.fallbacks and caller.restricted)):
             return target
         adapter = target.adapter or _listed_adapter(model, model.default_adapter)
-        fallbacks = tuple(m for m in target.fallbacks if caller.may_fall_back_to(m.name))
+        fallbacks = tuple(
+            other
+            for other in target.fallbacks
+            # It may take a field that this model drops.
+            if caller.may_fall_back_to(other.name) and not self._refused_field(other, given, caller)
+        )
         return Target(target.name, model, adapter, fallbacks)
 
     def names(self, caller: Caller) -> dict[str, Model]:
         """All that the caller may ask for. A weighted alias stands with its heaviest model."""
         names = {name: model for name, model in self._models.items() if caller.may_use(name)}
         for model in list(names.values()):
-            for adapter in sorted(model.adapters() - self._models.keys()):
+            for adapter in sorted(_own_adapters(model) - self._models.keys()):
                 if self._owners_allow(model, adapter, caller) is not False:
                     names.setdefault(adapter, model)
         for alias, shares in self._aliases.items():
-            heaviest = self._models.get(max(shares, key=shares.__getitem__))
+            heaviest = self._models.get(_heaviest(shares))
             is_shown = "*" not in alias and alias not in self._models
-            if heaviest and is_shown and self._may_use_alias(alias, alias, caller):
+            if heaviest and is_shown and self._may_use_alias(alias, caller):
                 names.setdefault(alias, heaviest)
         return names
 
@@ -129,16 +132,15 @@ class Catalog:
             return name
         return next((alias for pattern, alias in self._patterns if pattern.fullmatch(name)), None)
 
-    def _may_use_alias(self, alias: str, name: str, caller: Caller) -> bool:
-        listed = caller.may_use(alias) or caller.may_use(name)
-        return listed or all(map(caller.may_use, self._aliases[alias]))
+    def _may_use_alias(self, alias: str, caller: Caller) -> bool:
+        return caller.may_use(alias) or all(map(caller.may_use, self._aliases[alias]))
 
     async def _is_adapter(self, name: str) -> bool:
         """From an index that is a moment old, so that an alias costs no walk over all replicas."""
         if time.monotonic() > self._indexed_at + _ADAPTER_INDEX_SECONDS:
             if self._indexed_at == -math.inf:
                 await self._until_probed()
-            self._adapters = {name for model in self._models.values() for name in model.adapters()}
+            self._adapters = set().union(*map(_own_adapters, self._models.values()))
             self._indexed_at = time.monotonic()
         return name in self._adapters
 
@@ -155,6 +157,14 @@ class Catalog:
     async def _until_probed(self) -> None:
         for model in self._models.values():
             await model.probed.wait()
+
+    def _refused_field(self, model: Model, selected: Json, caller: Caller) -> str | None:
+        """The first field that would select on this model an adapter that the key may not use."""
+        for field, value in selected.items() if caller.restricted else ():
+            is_relayed = field not in model.config.drop_params
+            if is_relayed and not self._may_select(model, field, value, caller):
+                return field
+        return None
 
     def _may_select(self, model: Model, field: str, value: object, caller: Caller) -> bool:
         """Whether a key with a list of models may choose this adapter by a field."""
@@ -198,6 +208,14 @@ def _share_a_replica(one: Model, other: Model) -> bool:
     return any(replica.url in urls for replica in other.config.backends)
 
 
+def _own_adapters(model: Model) -> set[str]:
+    """The listed adapters that a model leads to. One that is an adapter leads to no other."""
+    if not model.default_adapter:
+        return model.adapters()
+    own = _listed_adapter(model, model.default_adapter)
+    return {own} if own else set()
+
+
 def _listed_adapter(model: Model, selected: Json) -> str | None:
     names = (selected.get(field) for field in ADAPTER_NAME_FIELDS)
     return next((n for n in names if isinstance(n, str) and n in model.adapters()), None)
@@ -207,6 +225,10 @@ def _compile(pattern: str) -> re.Pattern[str]:
     """`*` is any text. The groups are atomic, so that no name takes long to match."""
     first, *middle, last = map(re.escape, pattern.split("*"))
     return re.compile(f"{first}{''.join(f'(?>.*?{part})' for part in middle)}.*{last}", re.DOTALL)
+
+
+def _heaviest(shares: dict[str, float]) -> str:
+    return max(shares, key=shares.__getitem__)
 
 
 def _side(shares: dict[str, float], conversation: bytes) -> str:

@@ -1,5 +1,6 @@
 """Requests for a transcript or for speech: relayed by the model's name, and never cached."""
 
+import random
 from functools import cached_property, partial
 from typing import Protocol
 
@@ -32,7 +33,7 @@ class AudioBody(Protocol):
     fields: Json  # A form's are its texts, and True for each file.
 
     def written(self, model: str, fields: Json) -> Body:
-        """The body for that model. `fields` may lack some of its own, and may add others."""
+        """The body for that model. `fields` may leave out, replace or add to its own."""
 
 
 class AudioOperation(Operation):
@@ -54,6 +55,10 @@ class AudioOperation(Operation):
     @property
     def committed(self) -> bool:
         return self.reader is not None and self.reader.producing
+
+    def conversation(self) -> bytes:
+        """Each request stands alone. Its fields would not tell one recording from another."""
+        return random.randbytes(16)
 
     def expected_tokens(self, config: ModelConfig) -> int:
         return self._spoken_tokens if self._speaks else _USUAL_TRANSCRIPT

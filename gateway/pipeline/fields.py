@@ -49,9 +49,9 @@ def remove_doubles(fields: Json, guarded: frozenset[str], config: ModelConfig) -
     own = {*guarded, *config.defaults, *config.drop_params, *KNOWN.intersection(fields)}
     spellings, nested = set(map(_fold, own)), set(map(_fold, guarded))
     removed: list[str] = []
-    for name in [name for name in fields if name not in own and name not in KNOWN]:
+    for name in [name for name in fields if name not in guarded and name not in KNOWN]:
         value = fields[name]
-        if _fold(name) in spellings:
+        if name not in own and _fold(name) in spellings:
             del fields[name]
             if value is not None and not _adopt_limit(fields, name, value):
                 removed.append(name)

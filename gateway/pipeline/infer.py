@@ -43,7 +43,8 @@ class InferOperation(Operation):
         super().__init__(model, _fields(request, self._sampling))
         self.version, self.request, self.size = version, request, size
         self.sequence = request.parameters.get("sequence_id") or None
-        self.dropped: tuple[str, ...] = ()
+        self.left_out: tuple[str, ...] = ()  # The fields that a replica does not get.
+        self._default_limit = 0
         self._answer_size = 0
 
     def conversation(self) -> bytes:
@@ -53,14 +54,18 @@ class InferOperation(Operation):
         return ()  # Triton matches names exactly, and only the path names the model.
 
     def expected_tokens(self, config: ModelConfig) -> int:
-        return self._prompt_tokens() + self._token_limit()
+        return self._prompt_tokens() + (self._token_limit() or _default_limit(config))
 
     async def apply_settings(self, target: Target) -> tuple[str, ...]:
         listed = target.model.config.drop_params
         if inside := [name for name in listed if any(name in s for s in self._sampling)]:
             raise Unsupported(f"This model does not take '{inside[0]}'.", param=inside[0])
-        self.dropped = tuple(name for name in listed if name in self.fields)
-        return self.dropped
+        dropped = tuple(name for name in listed if name in self.fields)
+        # Only an input with a value is sure to select an adapter, so nothing else displaces one.
+        filled = [name for name, tensor in self.request.inputs.items() if tensor.elements]
+        self.left_out = (*dropped, *(n for n in target.model.default_adapter if n not in filled))
+        self._default_limit = _default_limit(target.model.config)
+        return dropped
 
     async def execute(self, context: RequestContext, stats: GenerationStats) -> None:
         await _Relay(self, context, stats).perform()
@@ -68,7 +73,7 @@ class InferOperation(Operation):
 
     def used_tokens(self) -> Usage | None:
         """Only text costs tokens. Nobody counts them here, so they go by its size."""
-        answer = min(self._token_limit(), self._answer_size // BYTES_A_TOKEN)
+        answer = min(self._token_limit() or self._default_limit, self._answer_size // BYTES_A_TOKEN)
         prompt = self._prompt_tokens()
         return Usage(prompt, answer) if prompt or answer else None
 
@@ -96,6 +101,8 @@ def can_relay(known: Capabilities) -> bool:
 
 @dataclass(slots=True)
 class _Plan:
+    """How one kind of replica is asked."""
+
     path: str
     defaults: list[Json]  # The model's `defaults` that the request lacks, as tensors.
 
@@ -125,7 +132,7 @@ class _Relay(PlannedTask[_Plan]):
     async def carry_out(self, attempt: Attempt, plan: _Plan) -> None:
         operation = self._operation
         body, length = await off_loop_if_large(
-            operation.size, lambda: operation.request.written(operation.dropped, plan.defaults)
+            operation.size, lambda: operation.request.written(operation.left_out, plan.defaults)
         )
         request = HttpRequest("POST", plan.path, body)
         if length is not None:
@@ -147,7 +154,7 @@ class _Relay(PlannedTask[_Plan]):
         missing = {
             name: value
             for name, value in model.config.defaults.items()
-            if name not in operation.fields or name in operation.dropped
+            if name not in operation.fields or name in operation.left_out
         }
         if adapter := [n for n in missing if n in ADAPTER_FIELDS and n not in known.inputs]:
             raise Unsupported(
@@ -167,6 +174,11 @@ class _Relay(PlannedTask[_Plan]):
             shape[0] = min(next((given[0] for given in shapes if given), 1), known.max_batch_size)
             values = values * shape[0]
         return {"name": name, "datatype": tensor.datatype, "shape": shape, "data": values}
+
+
+def _default_limit(config: ModelConfig) -> int:
+    limits = map(config.defaults.get, _TOKEN_LIMITS)
+    return next((limit for limit in limits if type(limit) is int and limit > 0), 0)
 
 
 def _sampling_options(request: InferRequest) -> list[Json]:

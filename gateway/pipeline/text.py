@@ -9,8 +9,9 @@ from gateway.config.models import ModelConfig
 from gateway.config.schema import Limits
 from gateway.core.access_log import AccessLog
 from gateway.core.concurrency import off_loop_if_heavy
+from gateway.core.errors import Unsupported
 from gateway.core.events import Sink, Usage
-from gateway.core.large_json import digest
+from gateway.core.large_json import digest, dump
 from gateway.core.parameters import KNOWN, ChatFields, CompletionFields, Json
 from gateway.core.requests import TextRequest, media_parts
 from gateway.core.stats import GenerationStats
@@ -91,6 +92,9 @@ class TextOperation(Operation):
             request = request.with_fields(request.fields)
             request.model = target.name  # An alias shares its model's entries.
         served = target.model.served_name()
+        for name in target.model.config.fallback:
+            if not context.caller.may_fall_back_to(name):
+                served += f" not {name}"  # Or it could join a generation that falls back there.
         return cache.key(request, context.caller.name, served, _options_matter(request))
 
     async def execute(self, context: RequestContext, stats: GenerationStats) -> None:
@@ -107,6 +111,8 @@ def settle(request: TextRequest, config: ModelConfig) -> tuple[TextRequest, tupl
     if not (config.defaults or config.drop_params or config.system_prompt):
         return request, ()
     fields, dropped = apply_settings(request.fields, config, partial(_suits, request, config))
+    if dropped:
+        _refuse_half_a_log_likelihood(request, dropped)
     if config.system_prompt and request.kind == "chat" and not _has_instructions(request.messages):
         system = {"role": "system", "content": config.system_prompt}
         fields["messages"] = [system, *request.messages]
@@ -114,19 +120,36 @@ def settle(request: TextRequest, config: ModelConfig) -> tuple[TextRequest, tupl
 
 
 def conversation_start(request: TextRequest) -> bytes:
-    """A digest of the messages before the first answer, which every later turn repeats."""
+    """A digest of the messages before the answer to the first question. Later turns repeat them."""
     if request.kind == "completion":
         return digest(request.fields.get("prompt"))
     opening: list[object] = [request.fields.get("user")]
+    has_asked = False
     for message in request.messages:
-        if message["role"] == "assistant" and len(opening) > 1:
+        if message["role"] == "assistant" and has_asked:
             break
+        if message["role"] == "system" and request.options.instructions_per_turn:
+            continue
+        has_asked |= message["role"] == "user"
         content = message.get("content")
         if isinstance(content, list):
             opening += [part.get(part["type"]) for part in content]
         else:
             opening.append(content)
     return digest(opening)
+
+
+def _refuse_half_a_log_likelihood(request: TextRequest, dropped: tuple[str, ...]) -> None:
+    """Evaluation tools cut the prompt's part out of the answer, and would score it as zero."""
+    fields = request.fields
+    if request.kind == "completion" and fields.get("echo") and fields.get("logprobs") is not None:
+        name = "echo" if "echo" in dropped else "logprobs"
+        if name in dropped:
+            raise Unsupported(
+                "'echo' with 'logprobs' is not supported for this model: its `drop_params` has "
+                f"'{name}', so the answer would have no log-probabilities for the prompt.",
+                param=name,
+            )
 
 
 def _suits(request: TextRequest, config: ModelConfig, name: str, fields: Json) -> bool:
@@ -155,7 +178,10 @@ def _options_matter(request: TextRequest) -> bool:
 
 def _prompt_tokens(request: TextRequest) -> int:
     if request.kind == "chat":
-        return estimate_tokens(request.size, media_parts(request.messages))
+        media = media_parts(request.messages)
+        # The body's size would also count a file that was left out, and the escapes in an image.
+        size = len(dump(request.fields)) if media or request.dropped else request.size
+        return estimate_tokens(size, media)
     prompts = request.prompts
     if prompts and not isinstance(prompts[0], str):
         return sum(map(len, prompts))

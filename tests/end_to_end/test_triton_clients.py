@@ -237,6 +237,27 @@ def test_the_models_settings_apply(gateway, replicas):
     assert (split(response)[1], response.headers["x-gateway-dropped"]) == (b"1234", "debug")
 
 
+@pytest.mark.parametrize(
+    ("inputs", "parameters"),
+    [
+        ([X], {"lora_task_id": 7}),
+        ([X], {"lora_task_id": None}),
+        ([X], {"sampling_parameters": '{"lora_task_id": null}'}),
+        ([X, task_id()], {}),
+    ],
+)
+def test_a_key_cannot_leave_the_adapter_that_its_model_is(gateway, replicas, inputs, parameters):
+    infer(gateway, "sql", *inputs, key=SQL, parameters=parameters).raise_for_status()
+    assert [tensor["data"] for tensor in replicas["lora"].last.header["inputs"][1:]] == [[7]]
+
+
+def test_a_default_token_limit_is_charged_like_the_clients_own(stage):
+    model = {"backends": [stage.start(Mirror()).url], "defaults": {"max_tokens": 5}}
+    gateway = stage.gateway({"models": {"mirror": model}})
+    infer(gateway, "mirror", texts("text_input", "Hi")).raise_for_status()
+    gateway.wait_for_log(route="infer", completion_tokens=5)
+
+
 def test_text_counts_against_a_token_limit(gateway):
     long = texts("text_input", "word " * 60)
     statuses = [infer(gateway, "pair", long, key=POOR).status_code for _ in range(3)]

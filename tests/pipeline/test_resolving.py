@@ -1,5 +1,6 @@
 """No way of naming a model, an adapter or a checked field gets round the key's rights."""
 
+import asyncio
 import json
 from collections import Counter
 
@@ -105,6 +106,43 @@ async def test_a_key_can_keep_its_prompts_on_its_own_models(start, key, replicas
         assert exchange.replica == replica
     with pytest.raises(ReplicaError):
         await client
+
+
+@pytest.mark.parametrize("kind", ["text", "pooling", "audio"])
+async def test_a_model_that_is_an_adapter_does_not_lead_to_its_siblings(start, kind):
+    models = {"bank": {"defaults": {"lora_name": "secret"}}, "m": {}}
+    with pytest.raises(ModelNotFound):
+        await asyncio.wait_for((await start({"models": ["bank"]}, **models)).ask(kind, "open"), 5)
+    body, _ = await sent(await start(**models), kind, "open")
+    assert (body["model"], "secret" in body.values()) == ("open", False)
+
+
+@pytest.mark.parametrize("kind", ["text", "audio"])
+async def test_an_adapter_that_one_model_drops_does_not_reach_its_fallback(start, kind):
+    pipeline = await start(
+        ONLY_M,
+        m={"drop_params": ["lora_path"], "fallback": ["takes", "drops"]},
+        takes={"backends": "b"},
+        drops={"backends": "c", "drop_params": ["lora_path"]},
+        bank={"backends": "b", "model": "secret"},
+    )
+    client = pipeline.ask(kind, lora_path="secret")
+    (await pipeline.received()).fail()
+    exchange = await pipeline.received()
+    await client.leave()
+    assert (exchange.replica, "secret" in exchange.body.values()) == ("c", False)
+
+
+async def test_an_object_is_screened_even_if_the_model_has_a_default_for_it(start):
+    pipeline = await start(m={"defaults": {"options": {"num_ctx": 9}}})
+    body, dropped = await sent(pipeline, options={"num_ctx": 5, "model": "secret"})
+    assert (body["options"], dropped) == ({"num_ctx": 5}, ("options.model",))
+
+
+async def test_a_listed_name_that_no_server_holds_does_not_open_a_pattern(start):
+    pipeline = await start({"models": ["unloaded"]}, {"*": "m"}, m={})
+    with pytest.raises(Forbidden):
+        await asyncio.wait_for(pipeline.ask(model="unloaded"), 5)
 
 
 async def side(pipeline, model, *texts):

@@ -1,10 +1,14 @@
+import base64
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from gateway.routes import ROUTES
+from tests.end_to_end.observe.watching import scrape
 from tests.support.asking import HI, chat, content, open_stream
 from tests.support.process import wait_for
 from tests.support.redis import RedisServer
-from tests.support.replicas import HANG, Vllm
+from tests.support.replicas import HANG, Fail, Gate, Vllm
 
 OPEN = {"/health", "/ready", "/v2/health/live", "/v2/health/ready", "/admin/", "/admin"}
 NAMES = ("all", "some", "ops", "few", "thrifty", "leaver")
@@ -95,6 +99,39 @@ def test_leaving_before_the_end_still_spends_tokens(gateway, replica):
         assert chat(gateway).status_code == 429
     finally:
         del gateway.http.headers["authorization"]
+
+
+def test_a_file_that_the_model_never_saw_costs_nothing(gateway, replica):
+    replica.script("Hello", HANG)
+    data = base64.b64encode(b"%PDF" * 100_000).decode()
+    source = {"type": "base64", "media_type": "application/pdf", "data": data}
+    messages = [
+        {"role": "user", "content": [{"type": "document", "source": source}]},
+        {"role": "assistant", "content": "I cannot read it."},
+        *HI,
+    ]
+    body = {"model": "m", "messages": messages, "max_tokens": 9, "stream": True}
+    with gateway.http.stream("POST", "/v1/messages", json=body, headers=key("all")) as response:
+        assert response.status_code == 200
+    assert 0 < gateway.wait_for_log(route="messages", status=499)["prompt_tokens"] < 100
+
+
+def test_a_shared_generation_does_not_bring_a_key_a_fallback_that_it_was_refused(stage):
+    own, hosted, gate = stage.start(Vllm()), stage.start(Vllm()), Gate()
+    own.always(Fail())
+    hosted.always(gate, "hosted")
+    keys = [{"name": name, "key": f"secret-of-{name}"} for name in ("all", "some")]
+    keys[1] |= {"models": ["m"], "fallback": "listed"}
+    models = {"m": {"backends": [own.url], "fallback": ["x"]}, "x": {"backends": [hosted.url]}}
+    gateway = stage.gateway({"keys": keys, "models": models, "cache": {"share_between_keys": True}})
+    gateway.http.headers.update(key("all"))
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(chat, gateway, temperature=0)
+        wait_for(lambda: gate.arrived)
+        second = pool.submit(chat, gateway, headers=key("some"), temperature=0)
+        wait_for(lambda: second.done() or scrape(gateway)("requests_in_flight") == 2)
+        gate.open()
+        assert (content(first.result()), second.result().status_code) == ("hosted", 502)
 
 
 def test_no_secret_or_prompt_is_shown(gateway):

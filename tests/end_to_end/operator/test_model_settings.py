@@ -62,3 +62,18 @@ def test_dropped_parameters_are_named(gateway, replica):
     assert chat(gateway, logit_bias={"1": 2}).headers["x-gateway-dropped"] == "logit_bias"
     assert "logit_bias" not in replica.last.json
     assert "x-gateway-dropped" not in chat(gateway).headers
+
+
+@pytest.mark.parametrize("dropped", ["echo", "logprobs"])
+def test_a_log_likelihood_is_refused_if_half_of_it_would_be_dropped(stage, dropped):
+    replica = stage.start(Vllm())
+    model = {"backends": [replica.url], "drop_params": [dropped]}
+    gateway = stage.gateway({"models": {"m": model}})
+
+    def complete(**fields):
+        return gateway.http.post("/v1/completions", json={"model": "m", "prompt": "Hi", **fields})
+
+    refused = complete(echo=True, logprobs=1, max_tokens=1)
+    assert (refused.status_code, replica.requests) == (400, [])
+    assert f"`drop_params` has '{dropped}'" in refused.json()["error"]["message"]
+    assert complete(echo=True).status_code == complete(logprobs=1).status_code == 200

@@ -63,6 +63,42 @@ def test_nothing_of_a_canary_is_heard_after_its_rollback(stage, by):
     assert set(answers(gateway, "chat")) == {"old"}
 
 
+@pytest.fixture(scope="module")
+def split(module_stage):
+    replicas = {name: module_stage.start(Vllm(name)) for name in ("v1", "v2")}
+    models = {name: {"backends": [replica.url]} for name, replica in replicas.items()}
+    aliases = {"chat": {"v1": 1, "v2": 1}, "a": {"v1": 1.001, "v2": 1}, "b": {"v1": 1, "v2": 1.001}}
+    return module_stage.gateway(
+        {"models": models, "aliases": aliases, "responses": {"store": True}}
+    )
+
+
+def test_a_greeting_that_all_conversations_share_does_not_put_them_on_one_side(split):
+    def side(*texts):
+        roles = ("system", "assistant", "user", "assistant", "user")
+        turns = zip(roles, ("Be brief.", "How can I help?", *texts), strict=False)
+        messages = [{"role": role, "content": text} for role, text in turns]
+        return chat(split, "chat", messages=messages).headers["x-gateway-backend"]
+
+    first = [side(f"question {n}") for n in range(20)]
+    assert len(set(first)) == 2
+    assert [side(f"question {n}", "Yes.", "Why?") for n in range(20)] == first
+
+
+def test_a_stored_conversation_stays_on_its_side_when_its_instructions_change(split):
+    def ask(**fields):
+        answer = split.http.post("/v1/responses", json={"model": "chat", **fields})
+        return answer.json()["id"], answer.headers["x-gateway-backend"]
+
+    first = dict(ask(input=f"question {n}", instructions="Be brief.") for n in range(20))
+    assert len(set(first.values())) == 2
+    assert {last: ask(input="Why?", previous_response_id=last)[1] for last in first} == first
+
+
+def test_a_split_is_described_by_its_heaviest_model(split):
+    assert [split.openai.models.retrieve(name).parent for name in "ab"] == ["v1", "v2"]
+
+
 @pytest.mark.parametrize(
     ("aliases", "fault"),
     [

@@ -53,7 +53,8 @@ def gateway(module_stage, transport, whisper, spare):
         **dict.fromkeys(("ears", "cut", "cut-events"), alone),
         "tuned": alone
         | {"defaults": {"language": "de", "temperature": 0}, "drop_params": ["hotwords"]},
-        "pair": {"backends": [whisper.url, spare.url]},
+        "forced": alone | {"defaults": {"language": "de"}, "drop_params": ["language"]},
+        "pair": {"backends": [{"url": r.url, "model": r.model} for r in (whisper, spare)]},
         "backed": alone | {"fallback": ["spare"]},
         "spare": {"backends": [spare.url]},
         "strict": alone | {"timeouts": {"idle": "1s", "first_token": "1s"}},
@@ -61,7 +62,7 @@ def gateway(module_stage, transport, whisper, spare):
         "triton": {"backends": [module_stage.start(TritonVllm()).url]},
     }
     config = {"transport": transport, "cache": {"mode": "always"}, "models": models}
-    return module_stage.gateway(config)
+    return module_stage.gateway(config | {"aliases": {"split": {"ears": 1, "spare": 1}}})
 
 
 def form(*parts):
@@ -115,6 +116,16 @@ def test_defaults_and_drop_params_apply_to_a_form(gateway, whisper):
     assert response.headers["x-gateway-dropped"] == "hotwords"
     fields = ("model", b"org/whisper"), ("language", b"fr"), FILE, ("temperature", b"0")
     assert whisper.last.body == form(*fields)
+
+
+def test_a_default_takes_the_place_of_a_dropped_field(gateway, whisper):
+    send(gateway, form(("model", b"forced"), ("language", b"fr"), FILE))
+    assert whisper.last.body == form(("model", b"org/whisper"), FILE, ("language", b"de"))
+
+
+def test_a_split_shares_out_recordings(gateway):
+    answers = [send(gateway, form(("model", b"split"), FILE)) for _ in range(40)]
+    assert len({answer.headers["x-gateway-backend"] for answer in answers}) == 2
 
 
 def test_a_transcript_keeps_its_format(gateway, whisper):
