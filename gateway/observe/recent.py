@@ -11,6 +11,7 @@ from gateway.observe.logs import attempt_list, request_fields
 
 KEPT = 500  # In each of three lists, by each worker.
 _MAX_MESSAGE = 2000
+_KIND = ("status", "route", "model", "key", "backend", "message")
 
 
 class RecentRequests:
@@ -45,6 +46,18 @@ class RecentRequests:
             return [*self._failed, *(entry for entry in self._troubled if entry["error"])]
         sound = (_entry(each) if isinstance(each, AccessLog) else each for each in self._sound)
         return [*self._failed, *self._troubled, *sound]
+
+
+def group_repeats(entries: list[Json]) -> list[Json]:
+    """The first entry of each kind, with the `count` of its kind. A flood then takes one line."""
+    kinds: dict[tuple[object, ...], Json] = {}
+    for entry in entries:
+        kind = tuple(entry[name] for name in _KIND)
+        if kind in kinds:
+            kinds[kind]["count"] += 1
+        else:
+            kinds[kind] = entry | {"count": 1}
+    return list(kinds.values())
 
 
 def _entry(log: AccessLog) -> Json:

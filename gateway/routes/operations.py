@@ -6,6 +6,7 @@ from functools import partial
 from gateway.core.errors import InvalidRequest, ModelNotFound, NotFound
 from gateway.observe.logs import MAX_CLIENT_TEXT
 from gateway.observe.page import admin_page
+from gateway.observe.recent import group_repeats
 from gateway.pipeline.explaining import decode_any, explain
 from gateway.routes.route import GET, POST, HttpCall, Route
 
@@ -45,15 +46,24 @@ async def _status(call: HttpCall) -> None:
 
 async def _requests(call: HttpCall) -> None:
     query = call.query()
-    failed, limit = query.pop("failed", "false").lower(), query.pop("limit", str(_LISTED))
+    failed, grouped = _pop_flag(query, "failed"), _pop_flag(query, "grouped")
+    limit = query.pop("limit", str(_LISTED))
     if query:
-        raise InvalidRequest("This route takes 'failed' and 'limit'.", param=next(iter(query)))
-    if failed not in ("true", "false", "1", "0"):
-        raise InvalidRequest("'failed' must be true or false.", param="failed")
+        message = "This route takes 'failed', 'grouped' and 'limit'."
+        raise InvalidRequest(message, param=next(iter(query)))
     if not (limit.isascii() and limit.isdigit() and len(limit) < 10):
         raise InvalidRequest("'limit' must be a whole number.", param="limit")
-    entries = await call.service.observer.requests(failed in ("true", "1"))
+    entries = await call.service.observer.requests(failed)
+    if grouped:
+        entries = group_repeats(entries)
     call.respond(json.dumps({"data": entries[: int(limit)]}).encode())
+
+
+def _pop_flag(query: dict[str, str], name: str) -> bool:
+    value = query.pop(name, "false").lower()
+    if value not in ("true", "false", "1", "0"):
+        raise InvalidRequest(f"'{name}' must be true or false.", param=name)
+    return value in ("true", "1")
 
 
 async def _request(call: HttpCall) -> None:

@@ -12,14 +12,14 @@ const trouble = (model) => (isDead(model) ? 2 : model.replicas.some(isDown) ? 1 
 const totalOf = (name) => (model) => sum(model.replicas.map((replica) => replica[name]));
 const descending = (measure) => ([, a], [, b]) => measure(b) - measure(a);
 const ORDERS = {
-  trouble: descending(trouble),
+  trouble: (a, b) => descending(trouble)(a, b) || descending((model) => model.queued)(a, b),
   name: ([a], [b]) => a.localeCompare(b, undefined, { numeric: true }),
   busy: descending((model) => model.queued + totalOf("in_flight")(model)),
   failures: descending(totalOf("failures")),
 };
 
-function loadOf({ load }) {
-  if (!load) return "–";
+function loadOf({ load, healthy }) {
+  if (!load || !healthy) return "–";
   const title = [
     `${whole(load.requests)} requests from all gateways, ${whole(load.pending)} of them before their first token`,
     `${whole(load.bypassing)} requests from elsewhere`,
@@ -29,7 +29,7 @@ function loadOf({ load }) {
 }
 
 const COLUMNS = [
-  ["Replica", "name", (replica) => replica.name],
+  ["Replica", "name", (replica) => [styled("span", "spare", replica.name.match(/^http:\/\//)?.[0]), replica.name.replace(/^http:\/\//, "")]],
   ["State", "", (replica) => html("span", {
     class: `dot ${isDown(replica) ? "bad" : replica.weight && replica.healthy ? "good" : "warn"}`,
     title: `Since ${when(replica.since * 1000)}`,
@@ -46,9 +46,12 @@ const COLUMNS = [
 const remark = (style, text) => text && html("tr", {}, html("td", { colspan: COLUMNS.length, class: `text ${style}` }, text));
 const dated = ({ time, error, count }) => `${when(time * 1000)}  ${error}${count > 1 ? ` (${whole(count)} times)` : ""}`;
 
+// Probes cannot clear an ejection, so without traffic the state may be out of date.
+const wayBack = (replica) => (replica.state === "ejected" ? " It returns once it answers a trial request." : "");
+
 // A replica that is down shows all of its recent errors; one that is well, only the last.
 function errorsOf(replica) {
-  if (!replica.healthy) return remark("bad", replica.errors.map(dated).join("\n"));
+  if (!replica.healthy) return remark("bad", replica.errors.map(dated).join("\n") + wayBack(replica));
   return remark("faint", replica.errors.length && `Last error, ${dated(replica.errors[0])}`);
 }
 
@@ -89,7 +92,7 @@ function faultOf(model) {
   const [first, ...others] = model.replicas.filter(isDown);
   if (model.error || !first) return model.error ?? "has no replica in service.";
   const more = others.length ? ` and ${whole(others.length)} more` : "";
-  return `${first.name}${more}: ${first.state} since ${when(first.since * 1000)}. ${first.last_error ?? ""}`;
+  return `${first.name}${more}: ${first.state} since ${when(first.since * 1000)}. ${first.last_error ?? ""}${wayBack(first)}`;
 }
 
 // Returns the alarm, if anything is down.

@@ -14,6 +14,7 @@ function requestRow(entry, open) {
   const status = styled("b", entry.error ? "bad" : "good", String(entry.status));
   return html("details", open ? { class: "request", open: "" } : { class: "request" },
     html("summary", {}, styled("span", "faint", when(entry.time)), status,
+      entry.count > 1 && styled("span", "warn", `${whole(entry.count)} times`),
       [entry.model || entry.route, entry.key, entry.message].map((text) => text && html("span", {}, text))),
     html("dl", {}, facts([
       ["Id", entry.id],
@@ -26,18 +27,20 @@ function requestRow(entry, open) {
     ])));
 }
 
-// Rows that stay are left in place, so that one that is being read stays open.
+// Equal failures share a row, which shows the latest of them. An open row does not change.
 async function showFailures({ run, totals }) {
   const moment = `${run} ${totals.errors}`;
   if (moment === failuresShown) return;
-  const { data } = await read(`requests?failed=true&limit=${FAILURES_LISTED}`);
+  const { data } = await read(`requests?failed=true&grouped=true&limit=${FAILURES_LISTED}`);
   const rows = new Map(data.map((entry) => {
-    const name = `${entry.time.slice(0, 22)} ${entry.id}`;
-    return [name, failureRows.get(name) ?? requestRow(entry)];
+    const kind = JSON.stringify([entry.status, entry.route, entry.model, entry.key, entry.backend, entry.message]);
+    const [old, row] = [failureRows.get(kind), requestRow(entry)];
+    if (old && !old.open) patch(old, ...row.childNodes);
+    return [kind, old ?? row];
   }));
-  for (const [name, row] of failureRows) {
-    if (!rows.has(name) && row.open) rows.set(name, row);
-    else if (!rows.has(name)) row.remove();
+  for (const [kind, row] of failureRows) {
+    if (!rows.has(kind) && row.open) rows.set(kind, row);
+    else if (!rows.has(kind)) row.remove();
   }
   [...rows.values()].forEach((row, index) => {
     const there = $("failures").children[index] ?? null;

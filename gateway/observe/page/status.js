@@ -26,7 +26,9 @@ function show({ version, ready, run, workers, in_flight, config, redis, cache, d
   const alarm = showFleet(models);
   const [style, state] = alarm ? [alarm.style, alarm.state] : ready ? ["good", "Ready"] : ["warn", "Not ready"];
   patch($("version"), version);
-  patch($("load"), `${counted(workers, "worker")} · ${counted(totals.requests, "request")} · ${whole(in_flight)} in flight`);
+  const queued = sum(Object.values(models).map((model) => model.queued));
+  patch($("load"), `${counted(workers, "worker")} · ${counted(totals.requests, "request")} · ${whole(in_flight)} in flight`,
+    queued && styled("span", "warn", `, ${whole(queued)} of them queued`));
   patch($("state"), styled("span", `dot ${style}`, state));
   patch($("notices"),
     alarm && styled("div", `card notice ${alarm.style}`, html("h2", {}, alarm.title), alarm.lines),

@@ -10,6 +10,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.end_to_end.observe.watching import program
 from tests.support.asking import chat
 from tests.support.fleet import preferred
+from tests.support.pending import send
 from tests.support.process import wait_for
 from tests.support.redis import RedisServer
 from tests.support.replicas import CUT, HANG, ChatOnly, Fail, Gate, Pause, Think, TritonVllm, Vllm
@@ -289,6 +290,46 @@ def test_failures_are_listed_and_looked_up(visit, gateway, chat_only):
     page.get_by_role("button", name="Look up").click()
     expect(page.locator("#found")).to_contain_text(f"1. {chat_only.url}, status 500")
     expect(page.locator("#usage")).to_contain_text(MARKUP)
+
+
+def test_a_flood_of_one_failure_hides_no_other(visit, gateway, chat_only):
+    page = visit(gateway)
+    chat_only.script(Fail("The disk is full"))
+    chat(gateway, MARKUP)
+    for _ in range(120):
+        chat(gateway, "misspelt")
+    rows = page.locator("#failures summary")
+    expect(rows.first).to_contain_text(re.compile("404.*120 times.*misspelt"))
+    expect(rows.nth(1)).to_contain_text("The disk is full")
+
+
+def test_a_queue_is_counted_at_the_top_and_its_model_comes_first(stage, visit):
+    replica, gate = stage.start(Vllm()), Gate()
+    replica.script(gate, "first")
+    one = {"backends": [replica.url], "max_concurrency": 1}
+    gateway = stage.gateway({"models": {"idle": one, "m": one}})
+    page = visit(gateway)
+    both = [send(gateway, "m") for _ in range(2)]
+    expect(page.locator("#load")).to_contain_text("2 in flight, 1 of them queued")
+    expect(page.locator("#pools tbody").first).to_contain_text("1 queued, normal")
+    gate.open()
+    for pending in both:
+        pending.answer()
+
+
+def test_an_ejected_replica_shows_its_way_back_and_no_load(stage, visit):
+    replica = stage.start(Vllm())
+    replica.always(Fail("Unavailable", 503))
+    gateway = stage.gateway({"models": {"m": {"backends": [replica.url], "balance": "adaptive"}}})
+    page = visit(gateway)
+    expect(page.locator("#pools")).to_contain_text("0 ms wait")
+    for _ in range(3):
+        chat(gateway)
+    expect(page.locator("#notices")).to_contain_text(re.compile("ejected.*503.*trial request"))
+    expect(page.locator("#pools")).not_to_contain_text("wait")
+    replica.always("Hello")
+    chat(gateway)
+    expect(page.locator("#state")).to_have_text("Ready")
 
 
 def test_the_times_shown_are_those_of_the_answered_requests(stage, visit):

@@ -46,6 +46,8 @@ def test_any_worker_finds_the_requests_of_all(stage):
         assert {entry["id"] for entry in everything} == {f"r/{number}" for number in range(20)}
         failed = anew("GET", "/admin/requests?failed=true&limit=3").json()["data"]
         assert [entry["id"] for entry in failed] == ["r/16", "r/12", "r/8"]
+    [group] = anew("GET", "/admin/requests?failed=true&grouped=true").json()["data"]
+    assert (group["id"], group["count"]) == ("r/16", 5)
     one = anew("GET", "/admin/requests/r/1").json()
     assert (one["model"], one["status"], one["error"]) == ("m", 200, None)
     assert [(each["replica"], each["error"]) for each in one["attempts"]] == [(replica.url, None)]
