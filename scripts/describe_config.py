@@ -45,6 +45,7 @@ def json_schema() -> Schema:
     parts["ReplicaConfig"] = {"anyOf": [_TEXT, parts["ReplicaConfig"]]}
     model = parts["ModelConfig"]["properties"]
     model["backends"]["anyOf"].append(_TEXT)
+    schema["properties"]["discover"]["anyOf"].append(_TEXT)
     model["tool_format"]["anyOf"][0] = {"enum": ["auto", "prompt", *FORMATS]}
     model["tool_format"]["anyOf"].append(_VARIABLE)
     parts["KeyConfig"]["properties"]["models"]["anyOf"].remove(_NULL)
@@ -54,7 +55,7 @@ def json_schema() -> Schema:
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "inference-gateway's config.yaml",
         **schema,
-        "required": ["models"],
+        "anyOf": [{"required": ["models"]}, {"required": ["discover"]}],
         "patternProperties": {"^x-": {"description": "Ignored: a place for YAML anchors."}},
         "$defs": parts,
     }
@@ -70,6 +71,8 @@ def _setting(field: Schema, required: bool) -> Schema:
 
 def _forms(kind: Schema) -> list[Schema]:
     """The ways to write one kind of value."""
+    if "anyOf" in kind:
+        return [form for each in kind["anyOf"] for form in _forms(each)]
     if unit := _UNIT_PATTERNS.get(kind.get("x-kind", "")):
         with_unit = _TEXT | {"pattern": rf"^([0-9]+\.?[0-9]*|\.[0-9]+) *({unit})?$"}
         bound = {"minimum" if "minimum" in kind else "exclusiveMinimum": 0}

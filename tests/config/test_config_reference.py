@@ -68,6 +68,8 @@ def test_the_schemas_defaults_are_the_loaders(load):
         "server: {port: '80', workers: '${N}', max_body: 1.5 MiB, heartbeat: 0.5}",
         "cache: {mode: off, ttl: '${N}h'}",
         "keys: [{name: 1, key: 1234, admin: '${YES}', models: []}]",
+        "discover: http://gpu",
+        "aliases: {a: {m: '${N}'}}",
         "    revision: 2",
         "    tool_format: hermes",
         "    tool_format: {around_each: '<c>{call}</c>'}",
@@ -97,6 +99,11 @@ def test_both_accept(load, setting):
 )
 def test_both_refuse(report, setting):
     assert not fits(MODEL + setting) and report(MODEL + setting)
+
+
+def test_a_file_needs_models_or_servers_to_discover(load, report):
+    assert fits("discover: [gpu]") and load("discover: [gpu]").discover
+    assert not fits("server: {}") and report("server: {}")
 
 
 def test_the_manuals_examples_do_what_it_says(load, report):

@@ -43,7 +43,7 @@ def test_the_example_needs_no_variables_and_stays_on_loopback():
 def test_the_examples_commented_settings_are_valid(tmp_path):
     setting = re.compile(r"^( *)# (?=\w+:( |$)|  +[-\w])", re.MULTILINE)
     (tmp_path / "config.yaml").write_text(setting.sub(r"\1", (ROOT / "config.yaml").read_text()))
-    config = load(tmp_path / "config.yaml", GATEWAY_ADMIN_KEY="one", TEAM_A_KEY="two")
+    config = load(tmp_path / "config.yaml", GATEWAY_ADMIN_KEY="a", TEAM_A_KEY="b", BATCH_KEY="c")
     assert list(config.models) == ["smol", "llama", "minilm"]
     assert config.models["smol"].fallback == ["llama"]
 
