@@ -15,6 +15,7 @@ CONFIGS = [
     pytest.param(config, id=page.stem)
     for page in (ROOT / "docs/quick-start.md", *sorted(ROOT.glob("docs/guides/*.md")))
     for config in re.findall(r"(?s)```yaml\n(.*?)```", page.read_text("utf-8"))
+    if not config.startswith("# LiteLLM")
 ]
 
 
