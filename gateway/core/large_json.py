@@ -9,6 +9,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, NoReturn
 
 import orjson
@@ -21,7 +22,6 @@ from gateway.core.memory import footprint
 Parse = Callable[[bytes], Any]
 
 _SLICE = 64 * 2**10
-_SMALLEST_SLICE = 2**10
 _ITEMS_AT_ONCE = 4096
 # Python copies an object or a string in one step, so their size bounds the longest stall.
 _MAX_MEMBERS = 300_000
@@ -34,6 +34,8 @@ for _ in range(12):
 _ITEM = rb'(?>(?:[^"\[\]{},]++|"%b"|[\[{]%b[\]}])*+(?=[,\]}]))' % (_TEXT, _NESTED)
 # Whole items of an array, or members of an object. It finds their end, and does not check them.
 _ITEMS = re.compile(rb"%b(?:,%b)*+" % (_ITEM, _ITEM), re.DOTALL)
+# What each byte adds to the depth of nesting. As a signed byte, 255 is -1.
+_DEPTH_STEPS = bytes(1 if byte in b"[{" else 255 if byte in b"]}" else 0 for byte in range(256))
 _PART_OF_TEXT = re.compile(_TEXT, re.DOTALL)
 # What may be the rest of a `\u` escape, of a surrogate pair, or of a character in UTF-8.
 _REST_OF_CHARACTER = re.compile(rb"(?i)[0-9a-f]{0,4}(?:\\ud[c-f][0-9a-f]{2})?[\x80-\xbf]{0,3}")
@@ -90,13 +92,45 @@ def load_nested(text: str, parse: Callable[[Any], Any] = orjson.loads) -> Any:
     return load_in_slices(text.encode(errors="surrogatepass"), parse, Bounds(), [])
 
 
+class _Nesting:
+    """The depth after each byte of one slice, which must begin outside a string.
+
+    It finds the ends of items that are too deep for `_ITEMS`. Each level of a document can ask it
+    without another scan of the same bytes.
+    """
+
+    def __init__(self, data: bytes, start: int, depth: int) -> None:
+        self._start, self.end = start, start + _SLICE
+        parts = data[start : self.end].replace(b"\\\\", b"__").replace(b'\\"', b"__").split(b'"')
+        parts[1::2] = map(bytes, map(len, parts[1::2]))
+        self._outside = b'"'.join(parts)  # With zeros for the text of strings.
+        steps = memoryview(self._outside.translate(_DEPTH_STEPS)).cast("b")
+        try:
+            self._depths = bytes(accumulate(steps, initial=depth))[1:]
+        except ValueError:  # Far too deep, or closed too often. The reader will come to that.
+            self._depths = b""
+
+    def end_of_items(self, at: int, depth: int) -> int:
+        """The end of the last whole item after `at` in a container at `depth`, or else `at`."""
+        start = at - self._start
+        if (closer := self._depths.find(depth - 1, start)) >= 0:
+            return self._start + closer
+        end = len(self._depths)
+        while (end := self._depths.rfind(depth, start, end)) >= 0:
+            if (end := self._outside.rfind(b",", start, end + 1)) < 0:
+                break
+            if self._depths[end] == depth:
+                return self._start + end
+        return at
+
+
 class _Reader:
     """Gives `parse` as many whole items as fit in a slice, and steps into an item that does not."""
 
     def __init__(self, data: bytes, parse: Parse, bounds: Bounds, slices: list[object]) -> None:
         self._data, self._parse, self._bounds = data, parse, bounds
         self._at = self._containers = self._values = 0
-        self._window = _SLICE
+        self._nesting: _Nesting | None = None
         self._slices = slices
         self._field: str | None = None  # The top-level field that is being stepped through.
 
@@ -134,18 +168,24 @@ class _Reader:
             return
         while after == b",":
             checkpoint()
-            if found := _ITEMS.match(self._data, self._at, self._at + self._window):
-                self._window = min(self._window * 2, _SLICE)
-                self._add_items(container, self._parsed(opener + found[0] + closer), depth)
-                self._at = found.end()
+            if (end := self._end_of_items(depth)) > self._at:
+                items = self._parsed(opener + self._data[self._at : end] + closer)
+                self._add_items(container, items, depth)
+                self._at = end
             else:
-                # Or each level of a deep document would scan the same bytes in vain.
-                self._window = max(self._window // 2, _SMALLEST_SLICE)
                 self._add_large_item(container, depth)
             after = self._peek()
             self._at += 1
         if after != closer:
             self._fail(f"expected ',' or {closer.decode()!r}")
+
+    def _end_of_items(self, depth: int) -> int:
+        """Where the whole items that fit in a slice end."""
+        if self._nesting is None or self._at >= self._nesting.end:
+            if found := _ITEMS.match(self._data, self._at, self._at + _SLICE):
+                return found.end()
+            self._nesting = _Nesting(self._data, self._at, depth)
+        return self._nesting.end_of_items(self._at, depth)
 
     def _add_items(self, container: Any, items: Any, depth: int) -> None:
         if not items:

@@ -25,7 +25,7 @@ sizes = st.integers(7, 60)
 
 
 def sliced(size):
-    return mock.patch.multiple(large_json, _SLICE=size, _SMALLEST_SLICE=1, _ITEMS_AT_ONCE=2)
+    return mock.patch.multiple(large_json, _SLICE=size, _ITEMS_AT_ONCE=2)
 
 
 def load(data, **bounds):
@@ -49,6 +49,24 @@ def test_reading_agrees_with_the_library(value, escaped, indent, size, data):
         assert repr(load(text)) == repr(value)
         for damaged in (text[:at], text[:at] + stray + text[at:], text[:at] + text[at + 1 :]):
             assert outcome(load, damaged) == outcome(orjson.loads, damaged), damaged
+
+
+@pytest.mark.parametrize(
+    ("opener", "core", "closer"),
+    [("[", "1", "]"), ('[1,"]\\"[",', "2", ",3]"), ('{"a":', f'"{"x" * 2000}\\\\"', "}")],
+    ids=["lists", "lists with brackets in strings", "objects around a long text"],
+)
+def test_deep_items_are_read_many_at_a_time(opener, core, closer):
+    text = f"[{','.join([opener * 90 + core + closer * 90] * 2000)}]".encode()
+    parse = mock.Mock(side_effect=orjson.loads)
+    assert load_in_slices(text, parse, Bounds(), []) == orjson.loads(text)
+    assert parse.call_count < len(text) / 200
+
+
+@pytest.mark.parametrize("text", [b"[" * 300 + b"]" * 300, b"[" * 20 + b"]" * 40])
+def test_nesting_that_is_out_of_all_bounds_is_refused(text):
+    with pytest.raises((InvalidRequest, orjson.JSONDecodeError), match=r"deeper|after document"):
+        load(text)
 
 
 @pytest.mark.parametrize("size", [7, 20, 1000])
