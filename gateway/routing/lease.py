@@ -95,16 +95,18 @@ class Lease:
         del self.request  # It may refer back to this lease, and holds the whole request.
         for places, _ in self.places:
             places.give_back()
-        self._offer_room()
-        for places, _ in self.places:
-            places.wake()
+        self._offer_room(self.places)
 
     def withdraw(self) -> None:
         """Give back a place that was never used."""
         self._stats.requests -= 1
         self.release(Outcome.NEUTRAL)
 
-    def _offer_room(self) -> None:
+    def _offer_room(self, shared: "tuple[tuple[Places, int], ...]" = ()) -> None:
         if queue := self._state.queue:
             self._state.freed.appendleft(self.replica)
+        # First, or this model's backlog would keep all of a key's places from other models.
+        for places, _ in shared:
+            places.wake()
+        if queue:
             queue.serve()

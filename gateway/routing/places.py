@@ -68,7 +68,7 @@ class Places:
     def __init__(self, name: str, registry: "PlaceRegistry") -> None:
         self.id = hashlib.sha256(name.encode()).hexdigest()[:32]
         self.used = 0
-        self.queues: set[Queue] = set()  # Those that found no room.
+        self.queues: dict[Queue, None] = {}  # Those that found no room, in the order of turns.
         self._others = 0
         self._others_until = 0.0
         self._registry = registry
@@ -79,7 +79,7 @@ class Places:
             self._others = 0
         if self.used + self._others < limit:
             return True
-        self.queues.add(queue)
+        self.queues[queue] = None
         self._registry.watch(self)
         return False
 
@@ -93,7 +93,11 @@ class Places:
         used = self.used
         others = await self._registry.ask(self, limit=limit)
         self.note_others(others)
-        return not others or used + others <= limit
+        if not others or used + others <= limit:
+            return True
+        # Nothing else may refer to these places now, and the refusal would be forgotten with them.
+        self._registry.watch(self)
+        return False
 
     def give_back(self) -> None:
         """Give a place back, confirmed or not."""
@@ -106,10 +110,12 @@ class Places:
         self._others_until = time.monotonic() + self._registry.validity
 
     def wake(self) -> None:
-        """Serve the queues that found no room."""
-        queues, self.queues = self.queues, set()
+        """Serve the queues that found no room. They take turns at being the first."""
+        queues, self.queues = self.queues, {}
         for queue in queues:
             queue.serve()
+        if (first := next(iter(queues), None)) in self.queues:
+            self.queues[first] = self.queues.pop(first)
 
 
 class PlaceRegistry:
@@ -184,7 +190,7 @@ class PlaceRegistry:
             answers = [self.ask(places, patience=self.validity) for places in wanted]
             for places, others in zip(wanted, await asyncio.gather(*answers), strict=True):
                 places.note_others(others)
-            queues = {queue for places in wanted for queue in places.queues}
+            queues = {queue: None for places in wanted for queue in places.queues}
             for places in wanted:
                 places.queues.clear()
             for queue in queues:

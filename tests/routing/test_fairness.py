@@ -6,7 +6,8 @@ from collections import Counter
 import pytest
 
 from gateway.core.errors import Outcome, RateLimited
-from tests.routing.simulation import Ask, Key, cluster_of, now, simulated
+from gateway.routing.state import PoolState
+from tests.routing.simulation import Ask, Cluster, Key, cluster_of, now, simulated
 
 A, B = Key("a"), Key("b")
 HIGH, LOW = Key("high", "high"), Key("low", "low")
@@ -111,3 +112,15 @@ async def test_a_key_at_its_limit_waits_and_holds_up_nobody():
     await asyncio.gather(*limited[:4])
     with pytest.raises(RateLimited, match="The key 'limited' is at its max_concurrency"):
         await limited[4]
+
+
+@simulated
+async def test_models_take_turns_at_the_places_of_a_key():
+    one, other, key = Cluster(), Cluster(), Key("limited", max_concurrency=1)
+    other.state = PoolState("other", one.state.fleet, clock=now)
+    busy, quiet = Clients(await one.load("a")), Clients(await other.load("b"))
+    backlog = busy.send(key, 100)
+    await asyncio.sleep(0.05)
+    await asyncio.gather(*quiet.send(key, 5))
+    assert len(busy.served) <= 7
+    await asyncio.gather(*backlog)

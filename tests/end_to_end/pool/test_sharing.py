@@ -13,6 +13,7 @@ from tests.support.replicas import HANG, Gate, Pause, Vllm
 KEYS = [
     {"name": "admin", "key": "admin", "admin": True},
     {"name": "limited", "key": "limited", "max_concurrency": 3},
+    {"name": "single", "key": "single", "max_concurrency": 1},
 ]
 
 
@@ -95,6 +96,23 @@ def test_a_busy_instance_lets_the_other_have_places(site):
         assert len(loads) < 900
         for request in backlog:
             request.cancel()
+
+
+def test_a_key_whose_places_are_elsewhere_waits_in_the_queue_beside_others(site):
+    (holder, other), only, gate = site.instances, site.replicas[0], Gate()
+    only.always(gate, "ok")
+    with ThreadPoolExecutor(6) as threads:
+        answers = [
+            threads.submit(ask, holder, "plain", key) for key in ["limited"] * 3 + ["single"]
+        ]
+        wait_for(lambda: only.in_flight == 4)
+        try:
+            for count, key in enumerate(["single", "limited"], start=1):
+                answers.append(threads.submit(ask, other, "plain", key))
+                wait_for(lambda count=count: status(other, "plain")["queued"] == count)
+        finally:
+            gate.open()
+        assert [content(answer.result()) for answer in answers] == ["ok"] * 6
 
 
 def test_a_conversation_finds_its_replica_through_either_instance(site):
