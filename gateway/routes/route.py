@@ -227,7 +227,7 @@ def _advice(error: GatewayError) -> Headers:
         return [(b"www-authenticate", b"Bearer")]
     if isinstance(error, WrongMethod):
         return [(b"allow", ", ".join(error.allowed).encode())]
-    if error.retry_after is not None or error.status == 429:
+    if error.retry_after is not None or error.status in (429, 503):
         return [(b"retry-after", b"%d" % max(math.ceil(error.retry_after or 0), 1))]
     return []
 

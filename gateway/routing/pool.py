@@ -156,13 +156,16 @@ class Pool:
     async def is_worth_waiting(self, request: RoutingRequest, suspect: Replica | None) -> bool:
         """Whether a request that has run out of replicas should wait for one to come back.
 
-        `suspect` may have died under the request, and is probed first.
+        `suspect` may have died under the request, and ejected replicas under others. They are
+        probed first.
         """
-        pool = self._current()
+        pool, suspect_name = self._current(), suspect.name if suspect else None
         if not pool._may_hold(request):
             return False
-        if suspect and _is_up(suspect):
-            await pool._replicas.passes_probe(suspect, _PROBE_PATIENCE)
+        up = list(filter(_is_up, pool._selector.weighted))
+        if any(r.health.state is not State.EJECTED and r.name != suspect_name for r in up):
+            return False
+        await asyncio.gather(*(pool._replicas.passes_probe(r, _PROBE_PATIENCE) for r in up))
         return not any(map(_is_up, self._current()._selector.weighted))
 
     async def rest(self, seconds: float) -> None:

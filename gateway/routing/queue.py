@@ -127,6 +127,7 @@ class Queue:
         if not self._length:
             return
         plans: Plans = {}
+        is_out = False
         lanes = dict.fromkeys(self._lanes.values(), 0)  # How many of its waiters were skipped.
         while lanes:
             lane = min(lanes, key=self._turn) if len(lanes) > 1 else next(iter(lanes))
@@ -139,7 +140,10 @@ class Queue:
             elif reason in (Wait.FULL, Wait.SATURATED):
                 lanes = {other: at for other, at in lanes.items() if other.kind != lane.kind}
             elif reason is not None:
+                is_out |= reason is Wait.OUTAGE
                 del lanes[lane]
+        # Only now: a request that may fall back leaves the queue while the outage goes on.
+        self._note_outage(is_out)
         if self._length and self._recheck is None:
             pause = self.recheck_after() if self.recheck_after else _RECHECK
             self._recheck = asyncio.get_running_loop().call_later(pause, self._serve_again)
@@ -166,7 +170,6 @@ class Queue:
             except Exception as error:
                 waiter.granted.set_exception(error)
             else:
-                self._note_outage(outcome is Wait.OUTAGE)
                 if isinstance(outcome, Wait):
                     waiter.reason = outcome
                     return outcome

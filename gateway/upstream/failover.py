@@ -96,10 +96,11 @@ class Blame:
 
     async def look_at(self, failed: Replica, outcome: Outcome) -> None:
         """Find out whether a failed replica is gone, which a proxy hides from a request."""
-        if outcome is Outcome.FAILED and failed.health.healthy:
-            self.met_dead_replica |= not await self._pool.passes_probe(failed, _PROBE_PATIENCE)
-        elif outcome is Outcome.FAILED:
-            self.met_dead_replica |= not failed.health.passes_probes
+        if outcome is Outcome.FAILED:
+            self.met_dead_replica |= not (
+                failed.health.passes_probes
+                and await self._pool.passes_probe(failed, _PROBE_PATIENCE)
+            )
 
     def settle(self) -> None:
         """Count the failures that the request was not shown to have caused."""
@@ -249,8 +250,9 @@ class _Retry:
             return False
         await blame.look_at(failed, error.outcome)
         task.tried[:] = [old for old in task.tried if not self._has_come_back(old)]
-        if pool.has_other(task):
-            return pool.may_retry(error.outcome, lease)
+        if pool.has_other(task) and pool.may_retry(error.outcome, lease):
+            return True
+        # Waiting for a pool that is down adds no load, so it needs none of the retry budget.
         may_be_gone = error.outcome is Outcome.FAILED or isinstance(error, ReplicaLoading)
         if not await pool.is_worth_waiting(task, failed if may_be_gone else None):
             return False
@@ -337,7 +339,8 @@ async def _wait_for_lease(
         if all(replica.capabilities or not replica.config.weight for replica in pool.replicas):
             raise task.refusal from None
         # One that has never been reached might have taken it.
-        raise Unavailable(f"{task.refusal.message} {error.message}") from None
+        message = f"{task.refusal.message} {error.message}"
+        raise Unavailable(message, retry_after=error.retry_after) from None
     finally:
         if waited.is_set():
             task.stats.queued += time.monotonic() - began

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from gateway.core.errors import Outcome, ReplicaUnreachable, Unavailable
-from tests.routing.simulation import Ask, Cluster, cluster_of, label, now, simulated
+from tests.routing.simulation import Ask, Cluster, Key, cluster_of, label, now, simulated
 
 REFUSED = ReplicaUnreachable("Connection refused.")
 
@@ -71,3 +71,25 @@ async def test_a_failed_request_waits_only_if_its_replica_has_gone():
     asyncio.get_running_loop().call_later(3, setattr, cluster.servers["a"], "fault", None)
     await cluster.pool.acquire(Ask(), after_outage=True)
     assert cluster.states == ["healthy"]
+
+
+@simulated
+async def test_replicas_that_were_ejected_as_they_died_do_not_count_as_up():
+    cluster = await cluster_of("ab")
+    cluster.finish(3, Outcome.FAILED, only="b")
+    assert cluster.states == ["healthy", "ejected"]
+    cluster.servers["a"].fault = cluster.servers["b"].fault = REFUSED
+    assert await cluster.pool.is_worth_waiting(Ask(), cluster.pool.replicas[0])
+
+
+@simulated
+async def test_requests_that_fall_back_do_not_prolong_the_wait_of_one_that_cannot():
+    cluster = await cluster_of("a")
+    cluster.servers["a"].fault = REFUSED
+    await cluster.pool.passes_probe(cluster.pool.replicas[0])
+    held = asyncio.create_task(cluster.pool.acquire(Ask(), after_outage=True))
+    for _ in range(11):
+        await asyncio.sleep(1)
+        lease = await cluster.pool.acquire(Ask(caller=Key("other"), has_fallback=True))
+        lease.release(Outcome.UNREACHABLE)
+    assert isinstance(held.exception(), Unavailable)

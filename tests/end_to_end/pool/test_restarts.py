@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.asking import chat, content
+from tests.support.fleet import status
 from tests.support.process import wait_for
 from tests.support.replicas import HANG, Vllm
 
@@ -12,7 +13,7 @@ PATIENT = {"queue": {"wait_for_replica": "60s"}}
 
 
 def queued(gateway):
-    return gateway.http.get("/admin/status").json()["models"]["m"]["queued"]
+    return status(gateway)["models"]["m"]["queued"]
 
 
 @pytest.mark.parametrize("settings", [{"max_concurrency": 1}, {"balance": "adaptive"}])
@@ -29,6 +30,31 @@ def test_running_queued_and_new_requests_outlast_a_restart(stage, settings):
         only.always("back")
         only.start()
         assert [content(answer.result()) for answer in answers] == ["back"] * 4
+
+
+def test_a_pools_restart_does_not_need_the_retry_budget(stage):
+    first, last = stage.start(Vllm()), stage.start(Vllm())
+    last.always(HANG)
+    model = {"backends": [first.url, last.url], "retry": {"floor": 0, "budget": 0}, **PATIENT}
+    gateway = stage.gateway({"models": {"m": model | {"health": {"interval": "50ms"}}}})
+    first.stop()
+    wait_for(lambda: status(gateway)["models"]["m"]["replicas"][0]["state"] == "down")
+    with ThreadPoolExecutor(4) as threads:
+        answers = [threads.submit(chat, gateway) for _ in range(4)]
+        wait_for(lambda: last.in_flight == 4)
+        last.stop()
+        wait_for(lambda: queued(gateway) + sum(answer.done() for answer in answers) == 4)
+        first.start()
+        assert [content(answer.result()) for answer in answers] == ["Hello world"] * 4
+
+
+def test_a_503_without_a_wait_says_when_to_come_back_too(stage):
+    only = stage.start(Vllm())
+    model = {"backends": [only.url], "queue": {"wait_for_replica": "0s"}}
+    gateway = stage.gateway({"models": {"m": model}})
+    only.stop()
+    refusal = chat(gateway)
+    assert (refusal.status_code, refusal.headers.get("retry-after")) == (503, "1")
 
 
 def test_a_model_scales_from_zero(stage):
