@@ -44,6 +44,7 @@ class Chaos:
 
     def __init__(self, site, seed, ruthless=False):
         self.faults = []
+        self.reloads = 0
         self._site, self._seed = site, seed
         self.done = threading.Event()
         self._lock = threading.Lock()
@@ -56,13 +57,14 @@ class Chaos:
         return any(f.target == model and f.began <= ended and began <= f.ended for f in self.faults)
 
     def summary(self):
-        return Counter(map(str, self.faults))
+        return Counter(map(str, self.faults)) + Counter({"reload a gateway": self.reloads})
 
     def run(self, threads):
         """Returns the futures of its threads."""
         pools = self._site.pools | {"redis": [self._site.redis]}
         return [
             threads.submit(self._clear_the_cache),
+            threads.submit(self._reload),
             *(threads.submit(self._restart, name, pools[name]) for name in _RESTARTED),
             *(
                 threads.submit(self._torment, name, pool, number)
@@ -115,6 +117,14 @@ class Chaos:
                 return False
             self._hurt.add(server)
             return True
+
+    def _reload(self):
+        chance = random.Random(f"{self._seed} reload")
+        while not self.done.wait(chance.uniform(*_PAUSE)):
+            gateway = chance.choice(self._site.gateways)
+            edit = {"limits": {"tools": chance.randint(1000, 2000)}}  # It changes no answer.
+            gateway.write_config(gateway.config | edit)
+            self.reloads += 1
 
     def _clear_the_cache(self):
         chance = random.Random(f"{self._seed} clear")

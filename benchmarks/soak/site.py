@@ -17,15 +17,21 @@ from tests.support.tokenizer import write_tokenizer
 MODELS = {
     "triton": (TritonVllm, 3, {"balance": "least_busy", "max_concurrency": 16}),
     "vllm": (Vllm, 3, {"balance": "adaptive"}),
-    "llama": (LlamaCpp, 2, {"balance": "prefix"}),
+    "llama": (LlamaCpp, 2, {"balance": "prefix", "max_total_concurrency": 48}),
     "lone": (Vllm, 1, {"api": "completions", "fallback": ["triton"]}),
 }
-# For each key, its priority. A key's secret is its name, repeated.
-KEYS = {"chat": "high", "team": "normal", "batch": "low", "outsized": "normal"}
+# For each key, its settings. A key's secret is its name, repeated.
+KEYS = {
+    "chat": {"priority": "high"},
+    "team": {},
+    "batch": {"priority": "low", "max_concurrency": 64},
+    "outsized": {},
+}
 _WITH_COUNTERS = "vllm"  # The others can show progress only by their answers.
 _CONTEXT = 8192
 _MEMORY_CAP = 2 * 2**30  # For each process.
-_INSTANCES = (("native", 2), ("httpx", 1))  # Transport and workers.
+# For each transport, the settings of its gateway's `server`.
+_INSTANCES = {"native": {"workers": 2}, "httpx": {"workers": 1, "stream_interval": "20ms"}}
 # Otherwise glibc keeps the blocks of outsized bodies for reuse, which would look like a leak.
 _MALLOC = {"MALLOC_MMAP_THRESHOLD_": "131072"}
 _TIME_TO_REST = 30
@@ -51,15 +57,15 @@ class Site(contextlib.ExitStack):
             backends = [replica.url for replica in self.pools[name]]
             models[name] = {"backends": backends, "tokenizer": tokenizer, **settings}
             models[name]["context_length"] = _CONTEXT
-        keys = [{"name": name, "key": name * 8, "priority": KEYS[name]} for name in KEYS]
+        keys = [{"name": name, "key": name * 8, **KEYS[name]} for name in KEYS]
         keys.append({"name": "admin", "key": "admin" * 8, "admin": True})
         config = {"redis": {"url": self.redis.url}, "keys": keys, "models": models}
         self.gateways = []
-        for transport, workers in _INSTANCES:
-            own = config | {"transport": transport, "server": {"workers": workers}}
+        for transport, server in _INSTANCES.items():
+            own = config | {"transport": transport, "server": server}
             gateway = self.enter_context(Gateway(folder / transport, own, env=_MALLOC))
             gateway.http.headers.update(authorization("admin"))
-            wait_for(lambda g=gateway, count=workers: status(g)["workers"] == count)
+            wait_for(lambda g=gateway, count=server["workers"]: status(g)["workers"] == count)
             self.gateways.append(gateway)
         self._started = [p for gateway in self.gateways for p in _family(gateway)]
         for process in self._processes:
@@ -96,7 +102,13 @@ class Site(contextlib.ExitStack):
         for gateway in self.gateways:
             if not is_at_rest(gateway):
                 yield f"{gateway.url} still counts requests, generations or leases"
-            if not status(gateway)["redis"]["up"]:
+            report = status(gateway)
+            replicas = (each for model in report["models"].values() for each in model["replicas"])
+            if any(each["load"] and each["load"]["requests"] for each in replicas):
+                yield f"{gateway.url} still counts load for `adaptive`"
+            if report["config"]["failures"]:
+                yield f"{gateway.url} failed to reload"
+            if not report["redis"]["up"]:
                 yield f"{gateway.url} has not gone back to Redis"
             output = gateway.output
             if any(word in output for word in _CRASHES):
@@ -107,7 +119,9 @@ class Site(contextlib.ExitStack):
         with self.redis.client() as client:
             keys = client.scan_iter(_type="string")
             if any(client.getrange(key, 0, 5) == b"lease:" for key in keys):
-                yield "Redis still holds a lease"
+                yield "Redis still holds a cache lock"
+            if client.keys("*:places:*"):
+                yield "Redis still holds places"
         if (count := self.descriptors()) > most_descriptors:
             yield f"{count} descriptors are open, more than {most_descriptors}"
 
