@@ -82,7 +82,8 @@ need_program() {
     if has apt-get; then
         as_root apt-get update -qq >&2 &&
             as_root env DEBIAN_FRONTEND=noninteractive \
-                apt-get install -qq --no-install-recommends "$package" >/dev/null ||
+                apt-get -o DPkg::Lock::Timeout=120 install -qq --no-install-recommends \
+                "$package" >/dev/null ||
             true
     elif has brew; then
         brew install "$formula" >&2 || true
