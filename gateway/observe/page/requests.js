@@ -15,7 +15,7 @@ function requestRow(entry, open) {
   return html("details", open ? { class: "request", open: "" } : { class: "request" },
     html("summary", {}, styled("span", "faint", when(entry.time)), status,
       entry.count > 1 && styled("span", "warn", `${whole(entry.count)} times`),
-      [entry.model || entry.route, entry.key, entry.message].map((text) => text && html("span", {}, text))),
+      [entry.model || entry.route, entry.key && `key ${entry.key}`, entry.message].map((text) => text && html("span", {}, text))),
     html("dl", {}, facts([
       ["Id", entry.id],
       ["Request", [entry.route, entry.model, entry.key && `key ${entry.key}`, `cache ${entry.cache}`].filter(Boolean).join(" · ")],
