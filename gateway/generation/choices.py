@@ -42,7 +42,7 @@ from gateway.generation.resuming import (
 from gateway.generation.steps import Steps, steps_after
 from gateway.generation.usage import UsageSum, count_generated
 from gateway.routing.pool import Replica
-from gateway.routing.prefixes import Fingerprint, affinity_key, fingerprint
+from gateway.routing.prefixes import Fingerprint, affinity_key
 from gateway.upstream.attempt import Attempt, Overdue
 from gateway.upstream.context import RequestContext
 from gateway.upstream.failover import UpstreamTask
@@ -186,7 +186,6 @@ class ChoiceGroup(UpstreamTask):
 
     __slots__ = (
         "_attempt",
-        "_fingerprint",
         "_held",
         "_n",
         "_owner",
@@ -204,7 +203,6 @@ class ChoiceGroup(UpstreamTask):
         self._owner = owner
         self._n = translation.request.n
         self.committed = choices[0].seen
-        self._fingerprint: Fingerprint | None = None
         self._held: list[Event] = []
         self._reported: Usage | None = None
         self._prepared: PreparedRequest | None = None
@@ -226,9 +224,7 @@ class ChoiceGroup(UpstreamTask):
         return self.translation.request.stream
 
     def fingerprint(self) -> Fingerprint:
-        if self._fingerprint is None:
-            self._fingerprint = fingerprint(self.translation.request, self.translation.adapter)
-        return self._fingerprint
+        return self.translation.fingerprint()
 
     def accepts(self, replica: Replica) -> bool:
         prepared = self.translation.prepared_for(replica)

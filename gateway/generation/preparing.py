@@ -20,6 +20,7 @@ from gateway.generation.fitting import PreparedRequest, fit_context
 from gateway.models.catalog import Target
 from gateway.models.files import ModelFiles
 from gateway.routing.pool import Replica
+from gateway.routing.prefixes import Fingerprint, fingerprint
 
 
 def for_raw_route(request: TextRequest, files: ModelFiles | None, backend: Backend) -> TextRequest:
@@ -117,6 +118,7 @@ class Translation:
     __slots__ = (
         "_chat",
         "_deadline",
+        "_fingerprint",
         "_last",
         "_prepared",
         "adapter",
@@ -135,6 +137,7 @@ class Translation:
         self._last: tuple[Capabilities | None, PreparedRequest | None] = (None, None)
         self._chat: ChatPrompt | None = None
         self._deadline: float | None = None
+        self._fingerprint: Fingerprint | None = None
 
     async def prepare(self) -> None:
         """Do the rendering and counting now, so that `prepared_for` is quick while balancing."""
@@ -147,7 +150,19 @@ class Translation:
                 pass
             finally:
                 self._deadline = None
-        return await self.model.render_in_thread(lambda: self._prepare(backends))
+
+        def in_thread() -> None:
+            self._prepare(backends)
+            if self.model.config.balance == "adaptive":
+                self.fingerprint()
+
+        return await self.model.render_in_thread(in_thread)
+
+    def fingerprint(self) -> Fingerprint:
+        """The hashes of its prompt's blocks, made once for all its choices."""
+        if self._fingerprint is None:
+            self._fingerprint = fingerprint(self.request, self.adapter)
+        return self._fingerprint
 
     def backends(self) -> set[Backend]:
         return {b for replica in self.model.pool.kinds if (b := self._backend_of(replica))}

@@ -13,8 +13,7 @@ from itertools import islice
 from typing import Generic, TypeVar
 from zlib import crc32
 
-import orjson
-
+from gateway.core.large_json import dump
 from gateway.core.parameters import Json, Prompt
 from gateway.core.requests import TextRequest
 
@@ -55,14 +54,16 @@ def fingerprint(request: TextRequest, adapter: str | None = None) -> Fingerprint
     fields = request.fields
     if request.kind == "chat":
         text = _chat_text(request.messages)
+        size = len(text) if len(text) < _MAX_HASHED else max(len(text), request.size)
         if tools := fields.get("tools"):
-            text = orjson.dumps(tools) + text
-        size = len(text)
+            listed = bytes(dump(tools))
+            text, size = listed[:_MAX_HASHED] + text, size + len(listed)
     else:
         prompts = request.prompts or [""]
-        first = prompts[0]
-        text = _encode(first) if isinstance(first, str) else _token_bytes(first)
-        size = len(text) + sum(len(p) * (1 if isinstance(p, str) else 4) for p in prompts[1:])
+        first = prompts[0][:_MAX_HASHED]
+        text = _encode(first) if isinstance(first, str) else _token_bytes(first[: _MAX_HASHED // 4])
+        size = sum(len(p) * (1 if isinstance(p, str) else 4) for p in prompts)
+        size += len(text) - len(first) if isinstance(first, str) else 0
     salt = fields.get("cache_salt")
     digest = crc32(_encode(f"{adapter} {salt}")) if adapter or salt else 0
     blocks = _BLOCKS[: bisect_right(_ENDS, len(text))]
@@ -70,17 +71,26 @@ def fingerprint(request: TextRequest, adapter: str | None = None) -> Fingerprint
 
 
 def _chat_text(messages: list[Json]) -> bytes:
+    """The conversation, up to where hashing ends. The rest could be gigabytes, with its media."""
     pieces: list[str] = []
+    room = _MAX_HASHED
+    for piece in _chat_pieces(messages):
+        pieces.append(piece[:room])
+        if (room := room - len(piece) - 1) < 0:
+            break
+    return _encode("\n".join(pieces))
+
+
+def _chat_pieces(messages: list[Json]) -> Iterator[str]:
     for message in messages:
-        pieces.append(message["role"])
+        yield message["role"]
         content = message.get("content")
         if isinstance(content, str):
-            pieces.append(content)
+            yield content
         elif content:
-            pieces += map(_part_text, content)
+            yield from map(_part_text, content)
         if calls := message.get("tool_calls"):
-            pieces.append(orjson.dumps(calls).decode())
-    return _encode("\n".join(pieces))
+            yield bytes(dump(calls))[:_MAX_HASHED].decode("latin-1")
 
 
 def _part_text(part: Json) -> str:

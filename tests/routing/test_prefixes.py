@@ -1,3 +1,5 @@
+import tracemalloc
+
 import pytest
 
 from gateway.core.requests import TextRequest
@@ -83,3 +85,21 @@ def test_memory_is_bounded_and_what_is_in_use_stays():
     assert len(index) < 17_000
     assert index.find(kept)[1]
     assert not index.find(list(range(50)))[1]
+
+
+@pytest.mark.parametrize(
+    "contents",
+    [[picture("a") * 100_000], ["a" * 2**24], ["a" * 2000] * 10_000],
+    ids=["tiny pictures", "one text", "many messages"],
+)
+def test_a_huge_chat_takes_little_memory_to_hash(contents):
+    messages = [{"role": "user", "content": content} for content in contents]
+    request = TextRequest("m", "chat", {"messages": messages}, size=2**25)
+    tracemalloc.start()
+    try:
+        found = fingerprint(request)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 2**23
+    assert found.size == request.size and found.hashes
