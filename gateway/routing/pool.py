@@ -238,6 +238,8 @@ class Pool:
     def _attempt(self, stay: _Stay, plans: Plans) -> Lease | Wait:
         """One try for a waiting request. Raises `Unavailable` if there is nothing to wait for."""
         pool, request = self._current(), stay.request
+        if request.can_fall_back():
+            pool.refuse_if_stuck(request)
         # Once one request has found every replica gone, the others need not try each of them.
         was_out = stay.is_held or self._queue.in_outage
         if was_out and pool._hold(stay):
@@ -277,6 +279,7 @@ class Pool:
     async def _wait(self, stay: _Stay) -> Lease:
         request, config, rank = stay.request, self._config.queue, stay.since
         caller, retry = request.caller, bool(request.tried)
+        streams = self._is_adaptive and request.streams
         if self._is_adaptive:
             prefill = self._state.ledger.adaptive.forecast(request.fingerprint())
             rank += min(_OVERTAKING * prefill, _MAX_OVERTAKING * config.timeout)
@@ -285,7 +288,7 @@ class Pool:
             key=caller.name,
             priority=caller.priority,
             retry=retry,
-            kind=(self, caller.priority, self._is_adaptive and request.streams),
+            kind=(self, caller.priority, streams, request.can_fall_back()),
             size=request.size,
             since=stay.since,
             rank=rank,

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from gateway.core.errors import Outcome, ReplicaUnreachable, Unavailable
-from tests.routing.simulation import Ask, Cluster, Key, cluster_of, label, now, simulated
+from tests.routing.simulation import Ask, Cluster, cluster_of, label, now, simulated
 
 REFUSED = ReplicaUnreachable("Connection refused.")
 
@@ -83,13 +83,13 @@ async def test_replicas_that_were_ejected_as_they_died_do_not_count_as_up():
 
 
 @simulated
-async def test_requests_that_fall_back_do_not_prolong_the_wait_of_one_that_cannot():
+async def test_requests_that_can_fall_back_neither_share_nor_prolong_the_wait_of_others():
     cluster = await cluster_of("a")
     cluster.servers["a"].fault = REFUSED
     await cluster.pool.passes_probe(cluster.pool.replicas[0])
     held = asyncio.create_task(cluster.pool.acquire(Ask(), after_outage=True))
     for _ in range(11):
         await asyncio.sleep(1)
-        lease = await cluster.pool.acquire(Ask(caller=Key("other"), has_fallback=True))
+        lease = await asyncio.wait_for(cluster.pool.acquire(Ask(has_fallback=True)), 0.1)
         lease.release(Outcome.UNREACHABLE)
     assert isinstance(held.exception(), Unavailable)

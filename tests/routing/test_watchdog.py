@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 
-from gateway.core.errors import Outcome, ReplicaBusy, ReplicaError
+from gateway.core.errors import Outcome, ReplicaBusy, ReplicaError, Unavailable
 from tests.routing.simulation import Ask, cluster_of, label, now, simulated, until
 
 
@@ -63,6 +63,25 @@ async def test_a_burst_is_answered_within_twenty_seconds(warm, count, evidence):
         went = await asyncio.gather(*(trial.ask() for _ in range(count)))
     assert "a" not in went
     assert trial.cluster.states == ["stalled", "healthy", "healthy"]
+
+
+@pytest.mark.parametrize("balance", ["least_busy", "prefix", "adaptive"])
+@pytest.mark.parametrize("limit", [None, 4])
+@simulated
+async def test_a_burst_with_one_prefix_leaves_its_hung_replica_under_any_policy(balance, limit):
+    trial, prompt = await trial_of("abc", balance=balance, max_concurrency=limit), "word " * 2000
+    trial.cluster.servers[await trial.ask(prompt=prompt)].hung = True
+    async with asyncio.timeout(20):
+        await asyncio.gather(*(trial.ask(prompt=prompt) for _ in range(60)))
+
+
+@simulated
+async def test_queued_requests_leave_a_hung_only_replica_for_the_fallback():
+    trial = await trial_of("a", max_concurrency=4, fallback=["spare"])
+    trial.cluster.servers["a"].hung = True
+    requests = [asyncio.create_task(trial.ask(has_fallback=True)) for _ in range(60)]
+    done, _ = await asyncio.wait(requests, timeout=20)
+    assert [type(request.exception()) for request in done] == [Unavailable] * 56
 
 
 @simulated
