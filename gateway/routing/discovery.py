@@ -15,11 +15,13 @@ Resolver = Callable[[str], Awaitable[Sequence[str]]]
 
 
 async def system_resolver(host: str) -> list[str]:
+    """A host name's addresses, from the system's resolver."""
     found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
     return [str(address[0]) for *_, address in found]
 
 
 def host_to_resolve(config: ReplicaConfig) -> str | None:
+    """The backend's host name, if each of its addresses is to be a replica."""
     url = urlsplit(config.url)
     host = url.hostname or ""
     if _is_address(host):

@@ -84,9 +84,11 @@ class Silence:
 
     @property
     def is_broken(self) -> bool:
+        """Whether output has come since it began."""
         return self._stats.outputs != self._outputs
 
     def length(self, now: float) -> float:
+        """Its seconds so far, or 0 if the replica owes nothing."""
         return now - self.since if self.is_owed_output and not self.is_broken else 0.0
 
     def excusable(self, now: float) -> float:
@@ -101,6 +103,7 @@ class Silence:
         self.unanswered += 1
 
     def end(self, now: float) -> None:
+        """Start counting afresh."""
         self.since, self._answers_then = now, self._pool.answers
         self._outputs = self._stats.outputs
         self.unanswered = 0
@@ -150,6 +153,7 @@ class Health:
 
     @property
     def failing(self) -> bool:
+        """Whether its probes fail, or enough requests in a row to eject it."""
         return not self.passes_probes or self._failures >= _FAILURES_TO_EJECT
 
     @property
@@ -199,6 +203,7 @@ class Health:
     # What the monitor reports.
 
     def probe_passed(self, capabilities: Capabilities, *, identified: bool) -> None:
+        """Record a good probe. It `identified` the server if it asked afresh what that is."""
         if capabilities != self.capabilities:
             self.capabilities = capabilities
         self._silent_probes = 0
@@ -212,6 +217,7 @@ class Health:
         self._update()
 
     def probe_failed(self, absence: State, error: str) -> None:
+        """Record a probe that found it down, loading or draining."""
         self._absence = absence
         self._silent_probes = 0
         self._note_error(error)
@@ -271,6 +277,7 @@ class Health:
     # What leases report.
 
     def request_sent(self, now: float) -> None:
+        """Record a new lease, which is a trial unless the replica is healthy."""
         self.review(now)
         self.silence.add_request(now)
         if not self.healthy:
@@ -279,6 +286,7 @@ class Health:
             wake()
 
     def answer_began(self, sent: float, now: float, *, trial: bool) -> None:
+        """Record a request's first output."""
         self.pool.record(now - sent)
         self.busy = False
         if self._hang is not None or 0 < self._silent_probes < _SILENT_PROBES_TO_FREEZE:
@@ -291,6 +299,7 @@ class Health:
             self._update()
 
     def answer_ended(self, seconds: float) -> None:
+        """Record a whole answer, which ends a run of failures."""
         self.pool.record_duration(seconds)
         if not self._ejected:
             self._failures = 0

@@ -18,7 +18,7 @@ from gateway.core.errors import (
 from gateway.core.redaction import redact
 from gateway.routing.health import Health, State
 from gateway.routing.replica import Replica
-from gateway.routing.watchdog import Examiner, Surroundings, Watchdog
+from gateway.routing.watchdog import Examiner, Watchdog, WatchedPool
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +39,7 @@ class ProbeBudget:
 
     @property
     def idle_period(self) -> float:
+        """The seconds between two probes of an unused replica that keep within the budget."""
         return len(self.replicas) * self.workers / _IDLE_PROBE_RATE
 
 
@@ -75,6 +76,7 @@ class Pacer:
             alarm.set_result(None)
 
     def note_use(self) -> None:
+        """Go back to the configured rate."""
         was_idle, self._used_at = self._is_idle, self._clock()
         if was_idle:
             for owner in self._resting:
@@ -114,13 +116,14 @@ class Monitor:
         self._interval = interval
         self._clock = clock
         self._on_probed = on_probed
-        self._pool: Surroundings | None = None
+        self._pool: WatchedPool | None = None
         self._loop: asyncio.Task[None] | None = None
         self._probe: asyncio.Task[None] | None = None
         self._reads = replica.stats.reads
         self._outputs = replica.stats.outputs
 
-    def start(self, pool: Surroundings, pacer: Pacer) -> None:
+    def start(self, pool: WatchedPool, pacer: Pacer) -> None:
+        """Begin probing and watching, unless that has begun."""
         if self._loop is None:
             self._pool = pool
             self.watchdog = Watchdog(

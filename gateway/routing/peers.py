@@ -55,7 +55,7 @@ class Ledger:
     ) -> Job:
         """See `Adaptive.place`."""
         job = self.adaptive.place(load, prompt, stream, low, now)
-        if self._peers.company:
+        if self._peers.has_peers:
             facts = (self._model, load.name, prompt.size, prompt.hashes, stream, low)
             self._peers.tell(job, _PLACED, facts)
         return job
@@ -63,23 +63,25 @@ class Ledger:
     def begin(self, job: Job, now: float) -> None:
         """See `Adaptive.begin`."""
         self.adaptive.begin(job, now - job.sent, now)
-        if self._peers.company:
+        if self._peers.has_peers:
             self._peers.tell(job, _BEGAN, now - job.sent)
 
     def end(self, job: Job, answered: bool, now: float) -> None:
         """See `Adaptive.end`."""
         self.adaptive.end(job, answered, now)
-        if self._peers.company:
+        if self._peers.has_peers:
             self._peers.tell(job, _ENDED, answered)
 
 
 @dataclass(slots=True)
 class _Peer:
+    """Another process: when it was last heard, and its jobs by their numbers."""
+
     heard: float = 0.0
     jobs: dict[int, tuple[Ledger, Job]] = field(default_factory=dict)
 
 
-class _Pace:
+class _Throttle:
     """A token bucket that says how long to pause."""
 
     def __init__(self) -> None:
@@ -95,7 +97,7 @@ class Peers:
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._ledgers: WeakValueDictionary[str, Ledger] = WeakValueDictionary()
-        self.company = False  # Whether another process has been heard. Until then nothing is sent.
+        self.has_peers = False  # Whether another process has been heard. Until then, none is told.
         self._clock = clock
         self._id = secrets.token_hex(8)
         self._redis: RedisLink | None = None
@@ -104,7 +106,7 @@ class Peers:
         self._numbers = itertools.count()
         self._jobs: dict[Job, int] = {}
         self._news: list[tuple[int, int, object]] = []
-        self._writing, self._reading = _Pace(), _Pace()
+        self._writing, self._reading = _Throttle(), _Throttle()
         self._next_heartbeat = 0.0
 
     def __len__(self) -> int:
@@ -148,9 +150,9 @@ class Peers:
         sender, news = (entry := orjson.loads(message))["from"], entry["news"]
         if sender == self._id:
             return
-        self.company = True
+        self.has_peers = True
         if entry.get("hello"):
-            self._send()  # So that it knows it has company.
+            self._send()  # So that it knows that it is not alone.
         now = self._clock()
         if (peer := self._peers.get(sender)) is None:
             peer = self._peers[sender] = _Peer()

@@ -197,7 +197,7 @@ class Prefix(Policy):
         return points, owners + owners[:_MAX_SKIPPED]
 
 
-class Soonest(Policy):
+class AdaptivePolicy(Policy):
     """`adaptive`: the replica that will answer soonest. If that one is saturated, wait for it."""
 
     def __init__(self, replicas: Sequence[Replica], adaptive: Adaptive) -> None:
@@ -250,7 +250,7 @@ def _draw(key: bytes, name: str) -> float:
 def make_policy(name: str, replicas: Sequence[Replica], adaptive: Adaptive) -> Policy:
     """The policy that `balance` names."""
     if name == "adaptive":
-        return Soonest(replicas, adaptive)
+        return AdaptivePolicy(replicas, adaptive)
     simple: dict[str, Callable[[Sequence[Replica]], Policy]] = {
         "round_robin": RoundRobin,
         "least_busy": LeastBusy,

@@ -137,6 +137,7 @@ class PrefixIndex(Generic[T]):
         return len(self._young) + len(self._old)
 
     def resize(self, replicas: int) -> None:
+        """Set its capacity for a pool of this size."""
         self._limit = min(_BLOCKS_PER_REPLICA * max(replicas, 1), _MAX_BLOCKS)
 
     def find(self, hashes: list[int]) -> tuple[int, list[tuple[int, dict[T, float]]]]:
@@ -157,6 +158,7 @@ class PrefixIndex(Generic[T]):
         return common, runs
 
     def add(self, hashes: list[int], holder: T, stamp: float) -> None:
+        """Record that `holder` was sent these blocks."""
         if len(self._young) >= self._limit:
             self._old, self._young = self._young, {}
         young, old = self._young, self._old
@@ -193,6 +195,7 @@ _MAX_PARTS = 256
 
 
 def affinity_key(request: TextRequest) -> bytes:
+    """A hash of the conversation's opening, which is the same on every turn."""
     fields = request.fields
     hints = (fields.get("cache_salt"), fields.get("prompt_cache_key"))
     pieces = [request.model, *map(_sample, filter(None, hints))]

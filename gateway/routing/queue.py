@@ -56,6 +56,8 @@ class Waiter:
 
 @dataclass(slots=True, eq=False)
 class _Lane:
+    """The waiters of one priority, key and kind, in the order of their ranks."""
+
     level: int
     key: str
     kind: Hashable

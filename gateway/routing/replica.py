@@ -34,6 +34,7 @@ class Replica:
         return len(self.stats.leases)
 
     def status(self) -> Json:
+        """What `/admin/status` shows of it."""
         health, known = self.health, self.capabilities
         draining = health.healthy and not self.weight
         return {

@@ -103,6 +103,7 @@ class ReplicaSet:
             await asyncio.wait([self._monitor(replica).probe() for replica in new])
 
     async def close(self) -> None:
+        """Stop resolving and probing."""
         self._closed = True
         for task in self._tasks:
             task.cancel()

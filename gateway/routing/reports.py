@@ -51,6 +51,7 @@ class ReportPoller:
             self._task = asyncio.create_task(self._keep_polling())
 
     async def close(self) -> None:
+        """Stop polling."""
         if self._task:
             self._task.cancel()
             await asyncio.wait([self._task])

@@ -18,24 +18,34 @@ from gateway.routing.replica import Replica
 from gateway.routing.stats import AnswerHistory, ReplicaStats
 from gateway.shared.redis import RedisLink
 
-_WINDOW = 10
+if TYPE_CHECKING:
+    from gateway.routing.pool import Pool
+
+_WINDOW = 10  # Seconds, of the retry budget.
+_FREED_REMEMBERED = 4
 
 
 @dataclass(slots=True)
 class _Second:
+    """The counts of one second of a `RetryBudget`."""
+
     end: float
     requests: int = 0
     retries: int = 0
 
 
 class RetryBudget:
+    """Bounds a pool's retries to a share of its recent requests, so that load cannot multiply."""
+
     def __init__(self) -> None:
         self._seconds = deque([_Second(float("-inf"))], maxlen=_WINDOW)
 
     def count_request(self, now: float) -> None:
+        """Count a first attempt."""
         self._current(now).requests += 1
 
     def spend(self, config: RetryConfig, now: float) -> bool:
+        """Count a retry, if the budget allows one."""
         current = self._current(now)
         recent = [second for second in self._seconds if second.end > now - _WINDOW]
         allowed = config.floor + config.budget * sum(second.requests for second in recent)
@@ -48,13 +58,6 @@ class RetryBudget:
         if now >= self._seconds[-1].end:
             self._seconds.append(_Second(now + 1))
         return self._seconds[-1]
-
-
-if TYPE_CHECKING:
-    from gateway.routing.pool import Pool
-
-
-_FREED_REMEMBERED = 4
 
 
 class Fleet:

@@ -34,14 +34,17 @@ class AnswerHistory:
     _silence_at: float = 0.0
 
     def record(self, wait: float) -> None:
+        """Record the seconds until an answer's first output."""
         self.usual_wait += (wait - self.usual_wait) * (0.2 if self.answers else 1)
         self.answers += 1
 
     @property
     def is_quick(self) -> bool:
+        """Whether its latest answers were all too short to be taken for a hang."""
         return self._quick_answers >= _QUICK_ANSWERS
 
     def record_duration(self, seconds: float) -> None:
+        """Record the seconds that a whole answer took."""
         self._quick_answers = self._quick_answers + 1 if seconds < _QUICK else 0
 
     def record_silence(self, seconds: float, now: float) -> None:
@@ -50,4 +53,5 @@ class AnswerHistory:
             self._silence, self._silence_at = min(seconds, _MAX_SILENCE), now
 
     def longest_silence(self, now: float) -> float:
+        """The longest silence that one of its replicas has lately recovered from."""
         return self._silence if now - self._silence_at < _SILENCE_MEMORY else 0.0

@@ -22,6 +22,7 @@ from gateway.routing.health import SILENCE_TO_STALL, STALLED_TO_MOVE, State
 from gateway.routing.replica import Replica
 
 _TICK = 0.5
+_HANGS = (State.SUSPECT, State.STALLED)
 
 # Seconds of silence that open an inquiry. It opens early if several requests wait in a pool that
 # usually answers at once, and late if they have nowhere else to go.
@@ -53,7 +54,7 @@ class Examiner(Protocol):
         """Have the engine do the smallest piece of real work."""
 
 
-class Surroundings(Protocol):
+class WatchedPool(Protocol):
     """What a watchdog needs to know of its pool."""
 
     @property
@@ -76,7 +77,7 @@ class Watchdog:
         self,
         replica: Replica,
         examiner: Examiner,
-        pool: Surroundings,
+        pool: WatchedPool,
         clock: Callable[[], float],
         on_verdict: Callable[[Replica], None],
     ) -> None:
@@ -287,6 +288,3 @@ class Watchdog:
         task = asyncio.create_task(work)
         self._helpers.add(task)
         task.add_done_callback(self._helpers.discard)
-
-
-_HANGS = (State.SUSPECT, State.STALLED)

@@ -179,6 +179,8 @@ class Attempt:
 
 
 class _WholeResponse(HttpResponse):
+    """A `Reader` that only collects."""
+
     producing = False
 
     def on_end(self) -> None:
@@ -186,4 +188,4 @@ class _WholeResponse(HttpResponse):
 
 
 class _Stopped(Exception):
-    pass
+    """Ends an exchange that is no longer needed."""

@@ -17,6 +17,7 @@ class RequestContext:
     target: Target
 
     def upstream_headers(self) -> Headers:
+        """The headers that tie a replica's logs and spans to the request."""
         if self.traceparent:
             return ("x-request-id", self.id), ("traceparent", self.traceparent)
         return (("x-request-id", self.id),)

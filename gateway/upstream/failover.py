@@ -34,6 +34,9 @@ _CANARY_PATIENCE = 3.0
 _PATIENCE_AFTER_MOVE = 30.0
 # Addresses, ids and counts, which differ between two reports of the same error.
 _VARYING = re.compile(r"\b[\w.:-]*\d[\w.:-]*")
+_MAX_DETAIL = 2000
+_REQUESTS_FAULT = "The request failed alike on two replicas that serve others."
+_REFUSED = "The replica refused the request."
 
 
 @dataclass(slots=True)
@@ -115,11 +118,6 @@ class Blame:
         # Until a pool has answered anything, nothing suggests that it can.
         is_worth_asking = replica.health.pool.answers or replica.health.is_near_ejection
         return bool(is_worth_asking) and await self._pool.generates(replica, _CANARY_PATIENCE)
-
-
-_MAX_DETAIL = 2000
-_REQUESTS_FAULT = "The request failed alike on two replicas that serve others."
-_REFUSED = "The replica refused the request."
 
 
 class UpstreamTask(ABC):

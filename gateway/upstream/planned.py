@@ -31,6 +31,7 @@ class Plans(Generic[T]):
         self._made: list[tuple[Capabilities, T | InvalidRequest]] = []
 
     def get(self, capabilities: Capabilities) -> T | InvalidRequest:
+        """The plan for this kind of replica, or why there is none."""
         for other, made in self._made:
             if other is capabilities or other == capabilities:
                 return made
@@ -108,6 +109,7 @@ class PlannedTask(UpstreamTask, Generic[T]):
         raise failure(response.status, body)
 
     def absent(self, route: str) -> RouteAbsent:
+        """The error for a route that the replicas lack."""
         model = self.context.target.model.name
         return RouteAbsent(
             f"The replicas of the model '{model}' do not serve {route}.", param="model"

@@ -296,7 +296,7 @@ async def shares_load_and_places(link):
         fleet.connect(link, adaptive=True)
     one.places["key"].take(), other.places["key"].take()
     assert [await fleet.places["key"].confirm(1) for fleet in fleets] == [True, False]
-    await until(lambda: one.peers.company and other.peers.company)
+    await until(lambda: one.peers.has_peers and other.peers.has_peers)
     for fleet in fleets:
         fleet.places["key"].give_back()
         await fleet.peers.close()
