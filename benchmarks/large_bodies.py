@@ -104,6 +104,8 @@ SHAPES = {
     "texts with one emoji, rendered": lambda: chat("rendered", said(text(1)) * 29 + said("😀")),
     "control tokens, rendered": lambda: chat("rendered", said(text(8, "<|im_end|>"))),
     "an image": lambda: chat(messages=image(30)),
+    "one text, adaptive": lambda: chat("adaptive", said(text())),
+    "many images, adaptive": lambda: chat("adaptive", said(image(0)[0]["content"] * 300_000)),
     "a tool loop": lambda: chat(messages=_HI + _TOOL_TURN * 9999),
     "a tool loop, rendered": lambda: chat("rendered", _HI + _TOOL_TURN * 9999),
     "too many messages": lambda: chat(messages=_HI * 600_000),
@@ -118,7 +120,7 @@ SHAPES = {
     "a wide object": lambda: chat(extra={f"k{n}": 1 for n in range(299_000)}),
     "logit_bias": lambda: chat(logit_bias={str(n): 1 for n in range(299_000)}),
     "empty lists": lambda: chat(extra=[[]] * 999_000),
-    "deep lists": lambda: chat(extra=[nested(90, 1)] * 3000),
+    "deep lists": lambda: chat(extra=[nested(90, 1)] * 11_000),
     "short strings": lambda: chat(extra=["abcdefghijk"] * 1_990_000),
     "too many numbers": lambda: chat(extra=[1] * 15_000_000),
     "white space": lambda: (_CHAT, b" " * 30 * _MB + chat()[1], {}, 1),
@@ -259,6 +261,7 @@ def main():
         tokenizer = write_tokenizer(folder / "tokenizer")
         models = {
             "relayed": {"backends": [f"{url}/vllm"], "balance": "prefix"},
+            "adaptive": {"backends": [f"{url}/vllm"], "balance": "adaptive", "model": "relayed"},
             "rendered": {"backends": [f"{url}/triton"], "api": "triton", "tokenizer": tokenizer},
         }
         gateway = stack.enter_context(Gateway(folder, {"models": models}, env={}))
