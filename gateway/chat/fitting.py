@@ -37,6 +37,11 @@ _REWRITES = (
 _QUESTION = {"role": "user", "content": "Hello"}
 _TAIL = 48  # The characters of a text by which it is looked for in the prompt.
 _MARK = f"Mark{secrets.token_hex(4)}x{{}}x{{}}x"
+_SCHEMA_MARK = "sample_mark"
+# A template that writes schemas in a notation of its own may pass over these keywords, or mistake
+# parameters of these names for keywords.
+_KEYWORDS = ("$defs", "definitions", "anyOf", "oneOf", "allOf")
+_KEYWORD_NAMES = ("type", "description", "properties", "required", "items", "enum", "nullable")
 _FAILURES = (Unprintable, UnreadableAttachment)
 
 _Render = Callable[[Json], Rendered]
@@ -50,6 +55,8 @@ class Fitter:
         self._prints_tools = False
         self._one_call_a_turn = False
         self._prints_questions = False
+        self._lost_keywords: frozenset[str] = frozenset()
+        self._lost_names: frozenset[str] = frozenset()
         with suppress(InvalidRequest):
             self._prints_questions = all(
                 _first_lost(template.render, {"messages": messages}) is None
@@ -58,6 +65,9 @@ class Fitter:
         with suppress(InvalidRequest):
             self._prints_tools = _shows(template.render, {}, SAMPLE_TOOL)
             self._one_call_a_turn = self._prints_calls(1) and not self._prints_calls(2)
+            if self._prints_tools and not self._loses("key"):
+                self._lost_keywords = frozenset(filter(self._loses_keyword, _KEYWORDS))
+                self._lost_names = frozenset(filter(self._loses, _KEYWORD_NAMES))
 
     def render(self, fields: Json, deadline_seconds: float | None = None) -> Rendered:
         """Raises `InvalidRequest`, or `RenderTooSlow` once `deadline_seconds` have passed."""
@@ -65,6 +75,8 @@ class Fitter:
             return self._template.render(fields, deadline_seconds)  # It was checked at load.
         if self._one_call_a_turn:
             fields = fields | {"messages": tool_rewrites.one_call_a_turn(fields["messages"])}
+        if (self._lost_keywords or self._lost_names) and fields.get("tools"):
+            fields = fields | {"tools": [self._in_full(tool) for tool in fields["tools"]]}
         started = monotonic()
         limit = deadline_seconds or self._template.render_time
 
@@ -115,6 +127,29 @@ class Fitter:
             # As a turn of its own, it would teach the model to announce a call and then stop.
             rendered.dropped = ("messages.content",)
         return rendered
+
+    def _in_full(self, tool: Json) -> Json:
+        schema = tool["function"].get("parameters") or {}
+        names = schema.get("properties")
+        is_lost = not self._lost_keywords.isdisjoint(schema) or (
+            isinstance(names, dict) and not self._lost_names.isdisjoint(names)
+        )
+        return tool_rewrites.with_schema_in_description(tool) if is_lost else tool
+
+    def _loses(self, name: str, **keywords: object) -> bool:
+        """Whether the mark is left out: that in `keywords`, or else that of a parameter `name`."""
+        parameter = {"type": "string", "description": "A key." if keywords else _SCHEMA_MARK}
+        schema = {"type": "object", "properties": {name: parameter}, "required": [name], **keywords}
+        tool = SAMPLE_TOOL | {"function": SAMPLE_TOOL["function"] | {"parameters": schema}}
+        try:
+            prompt = self._template.render({"messages": [_QUESTION], "tools": [tool]}).text
+        except Unprintable:
+            return False  # A failure is seen, and mended, in each request.
+        return _SCHEMA_MARK not in prompt
+
+    def _loses_keyword(self, keyword: str) -> bool:
+        inner = {"type": "object", "properties": {_SCHEMA_MARK: {"type": "string"}}}
+        return self._loses("key", **{keyword: [inner] if keyword.endswith("Of") else {"A": inner}})
 
     def _prints_calls(self, count: int) -> bool:
         function = {"name": SAMPLE_TOOL["function"]["name"]}

@@ -119,6 +119,13 @@ def simpler_forms(tool: Json) -> Iterator[Json]:
     yield form(_described(description, rest), {"type": "object", "properties": plain} | core)
 
 
+def with_schema_in_description(tool: Json) -> Json:
+    """For a template that would print the tool, and leave a part of its parameters out."""
+    function = tool["function"]
+    description = _described(function.get("description") or "", function["parameters"])
+    return tool | {"function": function | {"description": description}}
+
+
 def _turns(messages: list[Json]) -> list[_Turn]:
     turns: list[_Turn] = []
     # By id, which some clients leave out, give to every call, or use again in each turn.

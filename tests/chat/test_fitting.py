@@ -207,3 +207,29 @@ def test_a_replicas_own_template_gets_a_user_and_valid_arguments(written, sent):
     opening, call, _ = for_unseen_template([calling("a", arguments=written), result("a")])
     assert opening["role"] == "user"
     assert call["tool_calls"][0]["function"]["arguments"] == sent
+
+
+OWN_NOTATION = (
+    "{% for t in tools or [] %}{{ t.function.name }}: {{ t.function.description }}"
+    "{% for k, p in (t.function.parameters.properties or {}) | items if k != 'description' %}"
+    " ({{ k }} {{ p.description }}){% endfor %}{% endfor %}"
+) + looping(WITH_CALLS)
+ADDRESS = {"type": "object", "properties": {"street": {"type": "string"}}}
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"properties": {"to": {"$ref": "#/$defs/Address"}}, "$defs": {"Address": ADDRESS}},
+        {"anyOf": [ADDRESS, {"type": "object"}]},
+        {"properties": {"description": {"type": "string", "description": "The street."}}},
+    ],
+)
+def test_a_schema_that_the_template_would_cut_is_written_into_the_description(parameters):
+    def prompt(source, parameters):
+        tool = {"function": {"name": "send", "description": "Sends.", "parameters": parameters}}
+        return fit(source, user("q"), tools=[tool]).text
+
+    assert json.dumps(parameters) in prompt(OWN_NOTATION, parameters)
+    assert "JSON Schema" not in prompt(OWN_NOTATION, ADDRESS)
+    assert "JSON Schema" not in prompt(TOOLS + looping(WITH_CALLS), parameters)

@@ -23,6 +23,7 @@ GUIDE_FIELDS = (
     *("response_format", "structured_outputs"),
     *("guided_json", "guided_choice", "guided_regex", "guided_grammar"),
 )
+ANY_OBJECT = {"type": "object"}
 _DEMANDING_FIELDS = frozenset({*GUIDE_FIELDS, "tools"})
 # Compiling takes quadratic time in a chain of references, and it runs on the event loop.
 _MAX_SCHEMA_SIZE = 256 * 2**10  # Compiling one stops every thread.
@@ -75,6 +76,14 @@ class Demands:
             allowed = text.strip() in map(str.strip, self.choices)
             return None if allowed else "it is none of the choices"
         return None if self.schema is None else fault(text, self.schema)
+
+    def needs_no_guide(self, text: str) -> bool:
+        """Whether `text`, written without the guide, is certainly one that the guide allows."""
+        if self.choices is not None:
+            return text in self.choices
+        if self.schema is None or isinstance(_compile(_encoded(self.schema)), str):
+            return False
+        return fault(text, self.schema or ANY_OBJECT) is None  # JSON mode promises an object.
 
 
 def demands_of(request: TextRequest, *, is_relayed: bool, always: bool = False) -> Demands | None:

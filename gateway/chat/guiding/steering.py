@@ -9,7 +9,7 @@ format, and the replica's prefix cache makes a further step cheap.
 from collections.abc import Callable, Container, Generator
 from dataclasses import dataclass, field, replace
 
-from gateway.chat.guiding.demands import GUIDE_FIELDS, Demands, UnmetDemand, fault
+from gateway.chat.guiding.demands import ANY_OBJECT, GUIDE_FIELDS, Demands, UnmetDemand, fault
 from gateway.chat.syntax.grammar import Grammar
 from gateway.chat.syntax.guided import arguments_schema, calls_schema
 from gateway.chat.syntax.output import Tools
@@ -213,7 +213,6 @@ Steps = Generator[Step, StepOutput, None]
 
 _PLAIN_FORMAT = ToolFormatConfig()
 _PLAIN_JSON = Grammar(None, _PLAIN_FORMAT)  # Reads a call that is JSON and nothing else.
-_ANY_OBJECT = {"type": "object"}
 
 
 class Steering:
@@ -296,12 +295,12 @@ class Steering:
                 turn.keep("".join(output.step.raw), self._has_reasoned, content)
         yield from self._settle(output)
 
-    def _settle(self, output: StepOutput) -> Steps:
-        """Send what a step produced if it meets the demands, and otherwise ask for better."""
+    def _settle(self, output: StepOutput, calls: list[Call] | None = None) -> Steps:
+        """Send what a step produced, or only its `calls`, or ask for better if it misses."""
         demands = self._demands
         self._finish = output.finish or Finish(self._outbox.choice, "stop")
         must_call = demands.must_call or output.step.guides_a_call
-        if calls := self._allowed_calls(output) if must_call else output.calls:
+        if calls := calls or (self._allowed_calls(output) if must_call else output.calls):
             output.release(output.step.keeps_text)
             yield from self._settle_calls(output, calls)
         elif output.refused:
@@ -312,14 +311,15 @@ class Steering:
             yield from self._settle_answer(output)
 
     def _settle_calls(self, output: StepOutput, calls: list[Call]) -> Steps:
-        outbox = self._outbox
+        outbox, is_whole = self._outbox, self._finish.reason == "tool_calls"
         for call in calls:
             if call.number is None and outbox.is_full:
                 continue
             reason = self._call_fault(call)
-            if reason and self._was_cut_short(output):
+            # A client may stop at the closing marker, and that cuts nothing off.
+            if reason and self._was_cut_short(output) and not is_whole:
                 # The client may see how far a call got, but never a whole one that is wrong.
-                if call.number is None and fault(call.arguments, _ANY_OBJECT):
+                if call.number is None and fault(call.arguments, ANY_OBJECT):
                     outbox.add_call(call)
                 return
             if reason and (call.number is not None or not self._may_guide_a_call_after(output)):
@@ -330,7 +330,10 @@ class Steering:
                     each.id = call.id
                 yield from self._settle(again)
             elif call.number is None:
+                call.pieces = call.pieces or ["{}"]
                 outbox.add_call(call)
+        if self._finish.reason == "tool_calls" and not is_whole and self._sent_a_broken_call():
+            self._finish = Finish(outbox.choice, "stop")
         if self._turn and self._may_call_more(self._turn, output):
             yield from self._more_calls(self._turn, output.step.is_one_of_many)
 
@@ -342,9 +345,10 @@ class Steering:
         output = yield step
         marker = turn.call_format.around_each[0].partition("{call}")[0].strip()
         calls = self._allowed_calls(output) if marker in "".join(step.raw) else []
-        # A model that had ended its turn by itself must not be led to do a thing twice.
-        if calls and (may_repeat or not any(a.repeats(b) for a in calls for b in outbox.calls)):
-            yield from self._settle(output)
+        if not may_repeat:  # A model that had ended its turn must not be led to do a thing twice.
+            calls = [call for call in calls if not any(map(call.repeats, outbox.calls))]
+        if calls:
+            yield from self._settle(output, calls)
 
     def _settle_missing_call(self, output: StepOutput) -> Steps:
         can_try_again = self._may_guide_a_call_after(output)
@@ -358,17 +362,19 @@ class Steering:
 
     def _settle_answer(self, output: StepOutput) -> Steps:
         demands = self._demands
-        reason = demands.answer_fault(output.text)
+        was_cut_short = self._was_cut_short(output)
         if demands.guide and output.step.fields is not None:  # It was written without the guide.
-            can_tell = demands.schema is not None or demands.choices is not None
-            if (reason or not can_tell) and (output.text or not self._was_cut_short(output)):
+            if not demands.needs_no_guide(output.text) and (output.text or not was_cut_short):
                 return (yield from self._settle((yield self._answer_step())))
-        elif reason and not self._was_cut_short(output):
+        elif not was_cut_short and (reason := demands.answer_fault(output.text)):
             raise _unmet(f"The model's answer does not fit '{demands.field}'", reason)
         output.release(with_text=True)
 
     def _was_cut_short(self, output: StepOutput) -> bool:
         return self._demands.is_cut_short(output.finish)
+
+    def _sent_a_broken_call(self) -> bool:
+        return any(fault(call.arguments, ANY_OBJECT) for call in self._outbox.calls)
 
     def _allowed_calls(self, output: StepOutput) -> list[Call]:
         return [call for call in output.calls if call.name in self._demands.tools]
@@ -377,7 +383,7 @@ class Steering:
         arguments = call.arguments or "{}"
         if call.name in self._enforced:
             return fault(arguments, arguments_schema(self._demands.tools[call.name]))
-        return fault(arguments, _ANY_OBJECT) if self._demands.must_call else None
+        return fault(arguments, ANY_OBJECT) if self._demands.must_call else None
 
     def _may_guide_a_call_after(self, output: StepOutput) -> bool:
         """A chat route starts its turn afresh, so it could only write the first call again."""
@@ -390,7 +396,7 @@ class Steering:
             return False
         if step.is_one_of_many:
             # The guide ended the output. More than JSON shows that the model ended it.
-            return fault(raw, _ANY_OBJECT) is None
+            return fault(raw, ANY_OBJECT) is None
         # Some models have learned a second style, with quoted arguments and only one call a turn.
         is_whole = self._finish.reason == "tool_calls" and not step.guides_a_call
         return is_whole and turn.quotes_arguments(raw)
@@ -429,9 +435,13 @@ class Steering:
         """The request as the client made it, with its own guide or `tool_choice`."""
         demands, turn = self._demands, self._turn
         prefix = turn.text + turn.begin_answer() if turn else ""
+        # What looks like a call within a JSON answer is a part of it.
+        reads_calls = demands.schema is None and demands.choices is None
         return Step(
             prefix=prefix,
-            parser=turn.parser(self._outbox.choice, prefix) if turn else None,
+            parser=turn.parser(self._outbox.choice, prefix, reads_calls=reads_calls)
+            if turn
+            else None,
             sends_text=not demands.must_call,
             keeps_text=True,
             sends_calls=demands.tools.keys() - demands.strict,

@@ -101,7 +101,7 @@ class CallRun:
         return found.kind == "turn_end"
 
     def _call(self, head: Found | None) -> Reading[bool]:
-        scanner, grammar, known = self._scanner, self._grammar, self._tools.parameters
+        scanner, grammar, offered = self._scanner, self._grammar, self._tools.parameters
         head = head or (yield from self._irregular_head())
         if head and (head.kind == "marked_head" or grammar.marks_late):
             self._marked = self.saw_marker = True
@@ -109,16 +109,16 @@ class CallRun:
         if self._unmarked_sink and not (self._marked or self.called or in_brackets):
             self._sink = self._unmarked_sink
 
-        if head is None or not (self._marked or head.field("name") in known):
+        if head is None or not (self._marked or head.field("name") in offered):
             return (yield from scanner.ahead()) == "{" and (yield from self._object())
         name = self._take_name(head)
         if head.closes_itself:
             return self._whole_call(name, "{}")
         if grammar.tags:
             call = TaggedCall(
-                scanner, self._literals, grammar.tags, Schema(known.get(name)), self._sink
+                scanner, self._literals, grammar.tags, Schema(offered.get(name)), self._sink
             )
-            called = yield from call.read(name, name in known)
+            called = yield from call.read(name, name in offered)
         elif grammar.is_python:
             return (yield from self._python_arguments(name))
         else:
@@ -129,24 +129,24 @@ class CallRun:
 
     def _irregular_head(self) -> Reading[Found | None]:
         """The head of a call that begins with its name, or has lost a marker."""
-        scanner, grammar, known = self._scanner, self._grammar, self._tools.parameters
+        scanner, grammar, offered = self._scanner, self._grammar, self._tools.parameters
         head = None
         if grammar.name_first and (
-            self._marked or grammar.marks_late or (yield from scanner.sees(known))
+            self._marked or grammar.marks_late or (yield from scanner.sees(offered))
         ):
             head = yield from scanner.peek(grammar.name_first)
         if head is None and self._marked:
             damaged = yield from scanner.peek(grammar.damaged_head)
-            head = damaged if damaged and damaged.field("name") in known else None
+            head = damaged if damaged and damaged.field("name") in offered else None
         return head
 
     def _take_name(self, head: Found) -> str:
         """Consume `head`. Where the marker before the first key is missing, leave that key."""
-        name, known = head.field("name"), self._tools.parameters
+        name, offered = head.field("name"), self._tools.parameters
         key = ""
-        if self._grammar.tags and name not in known and head.text.endswith(name):
-            rests = ((name[len(tool) :], tool) for tool in known if name.startswith(tool))
-            key = next((rest for rest, tool in rests if Schema(known[tool]).declares(rest)), "")
+        if self._grammar.tags and name not in offered and head.text.endswith(name):
+            rests = ((name[len(tool) :], tool) for tool in offered if name.startswith(tool))
+            key = next((rest for rest, tool in rests if Schema(offered[tool]).declares(rest)), "")
         self._scanner.skip(len(head.text) - len(key))
         return name.removesuffix(key)
 

@@ -104,7 +104,7 @@ class CallGrammar:
         # Such a format marks a call only after its name.
         self.marks_late = any(map(MARKER.search, name_first)) and not openers
         self.name_keys = {config.name_key, "name"}
-        self.arguments_keys = {config.arguments_key, "arguments", "parameters"}
+        self.arguments_keys = {config.arguments_key, "arguments", "parameters", "args"}
         self.quote = Quote(config.quote) if config.quote else None
 
         self.marked_starts = openers + tagged_heads
@@ -127,8 +127,9 @@ class CallGrammar:
         self.boundary = Markers(closer=closers, other=stops + self.marked_starts + ends_of_turn)
         self.tags = None
         if config.argument:
+            call_ends = _patterns(shape.tails) + closers
             breaks = stops + self.marked_starts + ends_of_turn
-            self.tags = TagGrammar(config, _patterns(shape.tails) + closers, breaks)
+            self.tags = TagGrammar(config, self.marked_starts, call_ends, breaks)
 
 
 def _unmarked_starts(shape: Shape) -> list[Pattern]:
@@ -147,10 +148,17 @@ def _unmarked_starts(shape: Shape) -> list[Pattern]:
 
 
 class TagGrammar:
-    """`call_ends` close a call. `breaks` show that it is over, although nothing closed it."""
+    """The markers within a call whose arguments each have their own tags.
+
+    `breaks` show that a call is over, although none of `call_ends` closed it.
+    """
 
     def __init__(
-        self, config: ToolFormatConfig, call_ends: list[Pattern], breaks: list[Pattern]
+        self,
+        config: ToolFormatConfig,
+        call_starts: list[Pattern],
+        call_ends: list[Pattern],
+        breaks: list[Pattern],
     ) -> None:
         sides = _sides(config.argument, "{value}")
         spellings = _distinct(before for before, _ in sides)
@@ -185,6 +193,7 @@ class TagGrammar:
                 call_end=_padded_or_not("\n", call_ends),
             ),
             argument=_padded_or_not("\n", heads),
+            call_start=call_starts,
             entity=map(exact, ENTITIES if config.encoding == "xml" else ()),
         )
 

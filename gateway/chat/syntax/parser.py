@@ -12,7 +12,9 @@ from gateway.core.events import Event, Finish, Reasoning, Text
 
 _MAX_UNREAD = 256  # Pieces.
 _SIGN = re.compile(
-    r"(?P<fence>`{3,}|~{3,})(?:(?P<language>[\w+#.-]+|[ \t]+[\w+#.-]+(?=\s*?\n))|(?=[ \t\r]*\n))"
+    # Backticks that close again on their line are inline code, however many they are.
+    r"(?P<fence>`{3,}+(?![^`\n]*+```)|~{3,}+)"
+    r"(?:(?P<language>[\w+#.-]+)|[ \t]+[\w+#.-]+(?=\s*?\n)|(?=[ \t\r]*\n))"
     r"|`+|\n"
 )
 
@@ -103,6 +105,7 @@ class Parser:
         "_code",
         "_content",
         "_grammar",
+        "_hit_limit",
         "_is_answer",
         "_literals",
         "_overran",
@@ -136,6 +139,7 @@ class Parser:
         # Whether this text is marked as the answer to the user.
         self._is_answer = bool(grammar.answer_start) and prompt.endswith(grammar.answer_start)
         self._overran = False  # Whether a call has run past the end of its reasoning or its code.
+        self._hit_limit = False  # If so, the end of the text is not the end of the answer.
         # The prose that is being read, and the same again while the scanner holds none of it back.
         self._within: tuple[Prose, Stretch] | None = None
         self._resting: tuple[Prose, Stretch] | None = None
@@ -181,11 +185,11 @@ class Parser:
 
     def _finish(self, finish: Finish) -> Finish:
         scanner, calls = self._scanner, self._grammar.calls
-        scanner.ended = True
+        scanner.ended, self._hit_limit = True, finish.reason != "stop"
         # A client may stop at the closing marker, and that cuts nothing off.
         stopped_at = calls.boundary.match(str(finish.matched), 0) if calls else None
         at_closer = stopped_at is not None and stopped_at.kind == "closer"
-        scanner.cut_short = finish.reason != "stop" or not (finish.matched is None or at_closer)
+        scanner.cut_short = self._hit_limit or not (finish.matched is None or at_closer)
         next(self._reading, None)
         self._reasoning.flush()
         if not self._calls.count:
@@ -333,10 +337,11 @@ class Parser:
         """Returns whether any text was consumed.
 
         After text, a call without an opening marker may be an example. It counts if it has its
-        closing marker or ends the answer.
+        closing marker or ends the answer. So may `f()` at the start, which can begin a sentence.
         """
-        draft = Draft()
-        run = self._new_run(self._calls, draft if after_text else None)
+        draft, grammar = Draft(), self._grammar.calls
+        may_be_prose = after_text or bool(grammar and grammar.is_python)
+        run = self._new_run(self._calls, draft if may_be_prose else None)
         text, rest = yield from self._read_run(run)
         if draft.started:
             is_last = yield from self._is_last(rest)
@@ -384,7 +389,7 @@ class Parser:
 
     def _is_last(self, rest: str) -> Reading[bool]:
         """Whether the answer ends with a run of calls that left `rest` over."""
-        return not rest.strip() and not (yield from self._scanner.ahead())
+        return not (rest.strip() or (yield from self._scanner.ahead()) or self._hit_limit)
 
     def _read_calls_in_reasoning(self) -> Reading[bool]:
         """Returns whether they ended the reasoning. Those that it goes on from were only plans."""
@@ -401,7 +406,7 @@ class Parser:
             self._overran = True
         elif draft.runnable and not rest.strip():
             following = yield from scanner.peek(self._grammar.after_draft)
-            if following and following.kind == "done":
+            if following and following.kind == "done" and (following.text or not self._hit_limit):
                 draft.send(self._calls)
                 return True
         self._reasoning.write(before or scanner.skip(1))

@@ -25,6 +25,7 @@ class Plan:
     _grammar: Grammar
     _tools: Tools = _NO_TOOLS
     _call_format: ToolFormatConfig | None = None
+    _without_calls: Grammar | None = None  # Set if `_grammar` reads calls.
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -39,7 +40,8 @@ class Plan:
 
     def turn(self, prompt: str) -> Turn:
         """For an answer whose beginning the gateway writes, to meet the request's demands."""
-        return Turn(self._grammar, self._call_format, self._tools, prompt, self._prefill())
+        grammars = self._grammar, self._without_calls or self._grammar
+        return Turn(*grammars, self._call_format, self._tools, prompt, self._prefill())
 
     def _prefill(self) -> str:
         """The start of the assistant's turn, if the client wrote it."""
@@ -120,7 +122,7 @@ class Syntax:
         if self._describes_tools:
             messages = describe_tools(rendered["messages"], fields["tools"], self._config)
             rendered = self._hiding_tools({**rendered, "messages": messages})
-        return Plan(rendered, self._with_tools, tools, self._call_format)
+        return Plan(rendered, self._with_tools, tools, self._call_format, self._without_tools)
 
     def _tools(self, fields: Json) -> Tools:
         if not self._offers_tools:

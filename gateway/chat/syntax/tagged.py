@@ -3,6 +3,7 @@
 import html
 import json
 import re
+from dataclasses import dataclass
 
 from gateway.chat.syntax.grammar import ENTITIES, TagGrammar
 from gateway.chat.syntax.literals import Literals, as_json, escape
@@ -131,7 +132,8 @@ def _mapping(value: object) -> Json:
     return value if isinstance(value, dict) else {}
 
 
-_DEEPEST_NESTING = 64
+_MAX_DEPTH = 64
+_MAX_CLOSERS = 4  # The closing tags in a row that are looked past.
 _ENTITY = re.compile("|".join(ENTITIES))
 _CONSTANTS = ("true", "false", "null", "True", "False", "None")
 _LITERAL_START = Markers(
@@ -140,10 +142,33 @@ _LITERAL_START = Markers(
 )
 
 
+@dataclass(slots=True)
+class _Quoted:
+    """The markup that a value's own text has opened, as a text about calls does."""
+
+    in_call: bool = False
+    arguments: int = 0
+
+    def note(self, kind: str) -> None:
+        if kind in ("call_start", "call_end"):
+            self.in_call = kind == "call_start"
+        else:
+            self.arguments = max(self.arguments + (1 if kind == "argument" else -1), 0)
+
+
 class TaggedCall:
     """One call, from just after its name."""
 
-    __slots__ = ("_grammar", "_keys", "_literals", "_open_key", "_scanner", "_schema", "_sink")
+    __slots__ = (
+        "_grammar",
+        "_keys",
+        "_literals",
+        "_name",
+        "_open_key",
+        "_scanner",
+        "_schema",
+        "_sink",
+    )
 
     def __init__(
         self,
@@ -159,15 +184,17 @@ class TaggedCall:
         self._schema = schema
         self._sink = sink
         self._keys: set[str] = set()
+        self._name = ""
         self._open_key = ""  # That of the value which is being read.
 
-    def read(self, name: str, known: bool) -> Reading[bool]:
-        """Returns whether there was a call."""
+    def read(self, name: str, is_offered: bool) -> Reading[bool]:
+        """Returns whether there was a call. `is_offered`: the request has a tool of this name."""
+        self._name = name
         following = yield from self._scanner.peek(self._grammar.next)
         if following is None:
             return False
         if following.kind not in ("argument", "call_end") and not (
-            known and self._is_whole(following)
+            is_offered and self._is_whole(following)
         ):
             return False
         self._sink.start(name)
@@ -211,7 +238,7 @@ class TaggedCall:
 
     def _value(self, schema: Schema, types: frozenset[str], depth: int) -> Reading[bool]:
         scanner, grammar = self._scanner, self._grammar
-        if grammar.nested and depth < _DEEPEST_NESTING:
+        if grammar.nested and depth < _MAX_DEPTH:
             first = yield from scanner.peek(grammar.next)
             if first and first.kind == "argument":
                 is_list = "array" in types and (
@@ -263,32 +290,49 @@ class TaggedCall:
 
     def _bare_text(self, write: Write) -> Reading[bool]:
         scanner = self._scanner
+        quote = _Quoted()
         while found := (yield from scanner.until(self._grammar.within_value, write)):
             if found.kind == "entity":
                 write(html.unescape(scanner.skip(len(found.text))))
-                continue
-            if (yield from self._ends_value(found)):
+            elif found.kind == "call_end" and not self._names_this_call(found):
+                write(scanner.skip(1))  # The same tag may yet be the end of the value.
+            elif found.kind != "call_start" and (yield from self._ends_value(found, quote)):
                 if found.kind == "value_end":
                     scanner.skip(len(found.text))
                 return True
-            write(scanner.skip(len(found.text)))
+            else:
+                quote.note(found.kind)
+                write(scanner.skip(len(found.text)))
         return False
 
-    def _ends_value(self, found: Found) -> Reading[bool]:
+    def _names_this_call(self, tag: Found) -> bool:
+        return "name" not in tag.fields or tag.field("name") == self._name
+
+    def _is_new_argument(self, head: Found, quote: _Quoted) -> bool:
+        key = _key(head, self._schema)
+        return not quote.in_call and self._schema.declares(key) and key not in self._keys
+
+    def _ends_value(self, found: Found, quote: _Quoted) -> Reading[bool]:
         """Nothing is escaped in a value, so a tag counts only where the call can go on from it."""
         if found.kind == "argument":
-            key = _key(found, self._schema)
-            return self._schema.declares(key) and key not in self._keys
-        if "key" in found.fields and found.field("key") != self._open_key:
+            return self._is_new_argument(found, quote)
+        is_keyed = "key" in found.fields
+        if is_keyed and found.field("key") != self._open_key:
             return False
-        following = yield from self._scanner.peek(self._grammar.next, beyond=len(found.text))
+        beyond = len(found.text)
+        following = yield from self._scanner.peek(self._grammar.next, beyond)
+        if found.kind == "value_end" and (is_keyed or not quote.arguments):
+            return following is not None
+        if following and following.kind == "argument":
+            return self._is_new_argument(following, quote)
+        # The tag may close a quoted call. It closes this one only if no prose follows the markup.
+        for _ in range(_MAX_CLOSERS):
+            if following and following.kind == "call_end":
+                beyond += len(following.text)
+                following = yield from self._scanner.peek(self._grammar.next, beyond)
         if following is None:
             return False
-        return (
-            found.kind == "value_end"
-            or following.kind != "end_of_text"
-            or not self._scanner.cut_short
-        )
+        return following.kind != "end_of_text" or not self._scanner.cut_short
 
 
 def _key(head: Found, schema: Schema) -> str:

@@ -27,6 +27,7 @@ class Turn:
     def __init__(
         self,
         grammar: Grammar,
+        without_calls: Grammar,
         call_format: ToolFormatConfig | None,
         tools: Tools,
         prompt: str,
@@ -42,6 +43,7 @@ class Turn:
         self.has_json_calls = config.call == ["{object}"] and not config.quote
         self.lists_calls = "[{calls}]" in config.around_all[0]
         self._grammar = grammar
+        self._without_calls = without_calls
         self._prompt = prompt
         self._prefill = prefill
         self._has_reasoned = False
@@ -114,12 +116,13 @@ class Turn:
             return False
         return bool(re.search(rf'"{re.escape(self.call_format.arguments_key)}":\s*"\{{', raw))
 
-    def parser(self, choice: int, prefix: str) -> Stage | None:
+    def parser(self, choice: int, prefix: str, *, reads_calls: bool = True) -> Stage | None:
         """A parser for what follows the prompt and `prefix`."""
-        if self._grammar.is_plain:
+        grammar = self._grammar if reads_calls else self._without_calls
+        if grammar.is_plain:
             return None
         prefill = "" if prefix else self._prefill
-        return Parser(self._grammar, self.tools, choice, self._prompt + prefix, prefill)
+        return Parser(grammar, self.tools, choice, self._prompt + prefix, prefill)
 
     def _before_calls(self, name: str | None) -> str:
         channels = self._grammar.channels

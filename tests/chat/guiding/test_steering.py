@@ -318,3 +318,47 @@ def test_a_chat_route_is_held_to_no_call():
 def test_a_refusal_is_no_miss():
     refusal = Extra(0, "chat", "message", {"refusal": "No."})
     assert steer(None, [[refusal]], **SCHEMA).events == [refusal, Finish(0, "stop")]
+
+
+@pytest.mark.parametrize(
+    ("guide", "unguided", "guided"),
+    [
+        ({"response_format": {"type": "json_object"}}, "42", '{"n": 42}'),
+        ({"guided_json": {"properties": {"n": {"type": "int"}}}}, '{"n": "x"}', '{"n": 42}'),
+        ({"guided_choice": ["yes", "no"]}, " yes\n", "yes"),
+    ],
+    ids=["no object", "a schema that only the replica reads", "nearly a choice"],
+)
+def test_an_unguided_answer_is_kept_only_if_it_certainly_fits(guide, unguided, guided):
+    assert steer(HERMES, [unguided, guided], tools=TOOLS, **guide).answer == Answer(guided)
+
+
+def test_no_call_is_read_out_of_a_guided_answer():
+    text = json.dumps({"n": 1, "how": "<tool_call><function=say></function></tool_call>"})
+    assert steer(syntax_of("qwen_xml"), ["No.", text], tools=TOOLS, **SCHEMA).answer == Answer(text)
+
+
+def test_a_strict_call_is_generated_again_if_the_client_stops_at_its_closing_marker():
+    end = "</tool_call>"
+    stopped = [Text(0, written(FOREVER).removesuffix(end)), Finish(0, "stop", end)]
+    assert steer(HERMES, [stopped, '{"minutes": 5}'], tools=STRICT, stop=end).answer.values == [
+        WAIT
+    ]
+
+
+def test_mending_one_call_does_not_make_a_garbled_one_whole():
+    garbled = written(SAY).replace('"hi"', "hi there")
+    answer = steer(HERMES, [written(FOREVER) + garbled, '{"minutes": 5}'], tools=STRICT).answer
+    assert (answer.whole_calls, len(answer.calls), answer.finish) == ([WAIT], 2, "stop")
+
+
+def test_a_repeated_call_is_left_out_and_its_neighbour_is_not():
+    quoted = written(("wait", json.dumps(WAIT[1])))
+    answer = steer(HERMES, [quoted, "\n" + written(WAIT, SAY)], tools=STRICT).answer
+    assert (answer.values, answer.finish) == ([WAIT, SAY], "tool_calls")
+
+
+def test_a_strict_call_without_arguments_has_valid_json():
+    reply = [CallStart(0, 0, "id", "now"), Finish(0, "tool_calls")]
+    tools = [{"function": {"name": "now", "strict": True}}]
+    assert steer(None, [reply], tools=tools).answer.calls == [("now", "{}")]

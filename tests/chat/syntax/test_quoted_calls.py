@@ -120,3 +120,53 @@ def test_code_is_remembered_through_a_long_answer():
     words = ["```xml\n", *["some", " code", "\n"] * 200, CALL, "\n```\n", *[" and", "\n"] * 200]
     answer = read(plan_of("hermes"), [*words, CALL])
     assert (answer.content, answer.values) == ("".join(words).rstrip(), [F])
+
+
+@pytest.mark.parametrize(
+    "before", ["Run ```ls``` first.", "Run ```ls -l```", "```sh\nls\n``` Done.", "```a``` ```b```"]
+)
+def test_code_that_has_ended_hides_no_call(before):
+    answer = read_both_ways("hermes", f"{before}\n{CALL}")
+    assert (answer.content, answer.values) == (before, [F])
+
+
+@pytest.mark.parametrize(
+    "text", [f"<think>I could say {CALL}\n", f"For example {OBJECT}\n", f"```json\n{OBJECT}\n```"]
+)
+def test_an_example_is_no_call_because_the_limit_follows_it(text):
+    plan = plan_for(syntax_of("hermes", "think"), TOOLS)
+    assert read_at_every_cut(plan, text).values == [F]
+    answer = read_at_every_cut(plan, text, reason="length")
+    assert (answer.reasoning + answer.content, answer.calls) == (text.removeprefix("<think>"), [])
+
+
+@pytest.mark.parametrize("name", ["pythonic", "lfm_pythonic"])
+def test_a_sentence_that_begins_with_a_function_is_no_call(name):
+    assert read_both_ways(name, "g() is what you want.") == Answer("g() is what you want.")
+    assert read_both_ways(name, "g()\n").values == [("g", {})]
+
+
+@pytest.mark.parametrize(
+    "name", [name for name, config in FORMATS.items() if config.argument and not config.nested]
+)
+@pytest.mark.parametrize("example", [("g", {}), ("other", {"a": "1", "key": "2", "n": 3})])
+def test_a_call_that_is_quoted_in_an_argument_stays_in_it(name, example):
+    quoted = write_calls(FORMATS[name], [example])
+    for value in (f"Write:\n{quoted}\nand wait.", f"Write:\n{quoted}"):
+        calls = [("f", {"s": value}), ("g", {})]
+        answer = read_both_ways(name, write_calls(FORMATS[name], calls))
+        assert (answer.content, answer.values) == ("", calls)
+
+
+def test_only_its_own_name_closes_a_call():
+    tags = ToolFormatConfig(
+        call="<{name}>\n{arguments}</{name}>", argument="<{key}>{value}</{key}>"
+    )
+    answer = read_at_every_cut(plan_for(syntax_of(tags), TOOLS), "<f>\n<s>x</b>\n</s></f>")
+    assert (answer.content, answer.values) == ("", [("f", {"s": "x</b>\n"})])
+
+
+@pytest.mark.parametrize("value", ["<tool_call>", "<function=g>", "<parameter=key>", "</function>"])
+def test_a_lone_tag_in_an_argument_hides_no_later_argument(value):
+    calls = [("f", {"s": f"See {value} here", "n": 3})]
+    assert read_both_ways("qwen_xml", write_calls(FORMATS["qwen_xml"], calls)).values == calls

@@ -29,6 +29,7 @@ def read(name, text, **options):
         ("hermes", f"<tool_call>{OBJECT}", [F]),
         ("hermes", f"{OBJECT}</tool_call>", [F]),
         ("hermes", OBJECT, [F]),
+        ("hermes", CALL.replace("arguments", "args"), [F]),
         ("hermes", f"```json\n{OBJECT}\n```", [F]),
         ("hermes", f"<tool_call>{OBJECT}{CALL}\n\n", [F, F]),
         ("hermes", f"<tool_call>[{OBJECT}, {OBJECT}]</tool_call>", [F, F]),

@@ -76,6 +76,8 @@ def test_events_come_in_order(gateway, replicas, model):
 
 @pytest.mark.parametrize("model", ["vllm", "triton-vllm"])
 def test_structured_output(respond, replicas, model):
+    if model in RAW:  # The model may reason, so its first step has no guide.
+        replicas[model].script(saying(reasoning="A capital."))
     replicas[model].script(saying('{"city": "Paris"}'))
 
     assert respond(model, text_format=Place).output_parsed == Place(city="Paris")

@@ -122,12 +122,13 @@ def test_a_completions_route_that_templates_again_is_refused_for_chat(gateway):
     assert "api: chat" in answer.error
 
 
-@pytest.mark.parametrize("model", ["small", "small-triton"])
+# SGLang keeps a part of the context for itself.
+@pytest.mark.parametrize(("model", "usable"), [("small", 60), ("small-triton", 64)])
 @pytest.mark.parametrize("asked", [None, 60])
-def test_the_limit_is_the_room_that_the_prompt_leaves(gateway, replicas, model, asked):
+def test_the_limit_is_the_room_that_the_prompt_leaves(gateway, replicas, model, usable, asked):
     assert ask(gateway, "chat", model, max_tokens=asked).text == "Hello world"
     request = replicas[model].last
-    assert options(request)["max_tokens"] == 64 - len(request.prompts[0])
+    assert options(request)["max_tokens"] == usable - len(request.prompts[0])
 
 
 def test_without_a_known_context_the_limit_is_the_configured_one(gateway, replicas):
