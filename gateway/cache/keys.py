@@ -73,6 +73,8 @@ class Keys:
                 for name, value in canonical
                 if name not in DELIVERY
             ]
+        if request.options.withheld_tools:
+            canonical.append(("withheld tools", request.options.withheld_tools))
         api = request.api if by_api or not KNOWN.issuperset(fields) else None
         date = time.strftime("%Y-%m-%d") if self._prints_date and request.kind == "chat" else None
         return self._key(scope, served, request.kind, (request.model, api, date, canonical))

@@ -7,7 +7,7 @@ import json
 from itertools import chain, groupby
 
 from gateway.core.errors import InvalidRequest, UnreadableAttachment, Unsupported
-from gateway.core.large_json import load_nested
+from gateway.core.large_json import TooDeep, load_nested
 from gateway.core.parameters import Json
 
 # The kinds of part that are text, and the key that holds it.
@@ -77,7 +77,7 @@ def arguments_object(function: Json) -> Json:
             value = load_nested(value, json.loads)
             if has_surrogates:
                 value = json.loads(whole_characters(json.dumps(value, ensure_ascii=False)))
-        except (ValueError, RecursionError):
+        except (ValueError, RecursionError, TooDeep):
             return {}
     return value if isinstance(value, dict) else {}
 

@@ -14,7 +14,7 @@ import orjson
 from gateway.chat.messages import REASONING_KEYS, arguments_object, as_parts, joined
 from gateway.chat.traits import CallIds, TemplateTraits
 from gateway.core.errors import InvalidRequest
-from gateway.core.large_json import load_nested
+from gateway.core.large_json import TooDeep, load_nested
 from gateway.core.parameters import Json
 
 _INSTRUCTIONS = ("system", "developer")
@@ -117,7 +117,7 @@ def _for_a_server(message: Json) -> Json:
 def _with_valid_arguments(call: Json) -> Json:
     """Servers parse the arguments of earlier calls, and refuse the request if that fails."""
     function = call["function"]
-    with suppress(orjson.JSONDecodeError):
+    with suppress(orjson.JSONDecodeError, TooDeep):
         if isinstance(load_nested(function["arguments"]), dict):
             return call
     arguments = json.dumps(arguments_object(function), ensure_ascii=False)

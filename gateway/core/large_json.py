@@ -56,9 +56,13 @@ class Bounds:
 
     def too_deep(self) -> InvalidRequest:
         """The error for a document that nests deeper."""
-        return InvalidRequest(
+        return TooDeep(
             f"The request's JSON nests deeper than {self.depth} levels (limits.json_depth)."
         )
+
+
+class TooDeep(InvalidRequest):
+    """The document passes `limits.json_depth`."""
 
 
 class TooManyValues(InvalidRequest):

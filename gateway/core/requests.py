@@ -24,6 +24,8 @@ class FrontOptions:
     reshapes_history: bool = False
     # Whether a conversation's later turns come without the first one's instructions.
     instructions_per_turn: bool = False
+    # The client's tools that `allowed_tools` leaves out. They must not be called.
+    withheld_tools: tuple[str, ...] = ()
 
 
 CHAT_OPTIONS = FrontOptions(relayed_by="chat", default_n=True)

@@ -32,19 +32,22 @@ _SHAPE = Shape(_Body)
 def decode(body: Json) -> tuple[TextRequest, Encoder]:
     """Check a chat body. It stays as it is, unless it has tools that are not plain functions."""
     custom: frozenset[str] = frozenset()
+    withheld: tuple[str, ...] = ()
     try:
         _SHAPE.check(body)
     except InvalidRequest as error:
         # Custom tools and `allowed_tools` rightly have no function.
         if not (error.param or "").endswith(".function"):
             raise
-        custom = replace_other_tools(body)
+        custom, withheld = replace_other_tools(body)
         _SHAPE.check(body)
     if "messages" not in body:
         raise InvalidRequest("'messages' is required.", param="messages")
     refuse_template(body)
     is_legacy = uses_functions(body) and replace_functions(body)
     request, include_usage = split_delivery(body, "chat", "chat")
+    if withheld:
+        request.options = replace(request.options, withheld_tools=withheld)
     if custom:
         return request, _CustomToolEncoder(request, include_usage, custom)
     return request, (_LegacyEncoder if is_legacy else _Encoder)(request, include_usage)

@@ -85,13 +85,15 @@ def custom_input(arguments: str, cut: bool) -> str:
     return arguments
 
 
-def allowed_tools(tools: list[Json], names: set[str]) -> list[Json]:
-    """The tools that an `allowed_tools` choice names. The model is shown no others."""
-    if unknown := names - {tool["function"]["name"] for tool in tools}:
+def allowed_tools(tools: list[Json], names: set[str]) -> tuple[list[Json], tuple[str, ...]]:
+    """The tools that an `allowed_tools` choice names, and the names of the others."""
+    defined = {tool["function"]["name"] for tool in tools}
+    if unknown := names - defined:
         raise InvalidRequest(
             f"'tool_choice' allows '{min(unknown)}', which is not in 'tools'.", param="tool_choice"
         )
-    return [tool for tool in tools if tool["function"]["name"] in names]
+    allowed = [tool for tool in tools if tool["function"]["name"] in names]
+    return allowed, tuple(sorted(defined - names))
 
 
 def tool_call(call_id: str | None, name: str, arguments: str) -> Json:
@@ -110,6 +112,7 @@ class ChatBody:
     def __init__(self) -> None:
         self.messages: list[Json] = []
         self.fields: Json = {"messages": self.messages}
+        self.withheld_tools: tuple[str, ...] = ()
         self._dropped: dict[str, None] = {}
         self._text: list[str] = []
         self._reasoning: list[str] = []
@@ -238,6 +241,7 @@ class ChatBody:
             names_stop=api == "messages",
             reshapes_history=True,  # Claude Code and Codex give instructions in mid-conversation.
             instructions_per_turn=api == "responses",
+            withheld_tools=self.withheld_tools,
         )
         dropped = tuple(self._dropped)
         return TextRequest(

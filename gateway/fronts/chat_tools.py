@@ -88,8 +88,12 @@ class _Body(TypedDict, total=False):
 _SHAPE = Shape(_Body)
 
 
-def replace_other_tools(body: Json) -> frozenset[str]:
-    """Change `body` to use only function tools. Returns the names of those that were custom."""
+def replace_other_tools(body: Json) -> tuple[frozenset[str], tuple[str, ...]]:
+    """Change `body` to use only function tools.
+
+    Returns the names of those that were custom, and of those that `allowed_tools` left out.
+    """
+    withheld: tuple[str, ...] = ()
     _SHAPE.check(body)
     tools = body.get("tools") or []
     custom = frozenset(_name(tool) for tool in tools if tool.get("type") == "custom")
@@ -103,14 +107,14 @@ def replace_other_tools(body: Json) -> frozenset[str]:
         body["tool_choice"] = named_choice(_name(choice))
     elif choice and kind == "allowed_tools":
         allowed = choice["allowed_tools"]
-        body["tools"] = allowed_tools(tools, set(map(_name, allowed["tools"])))
+        body["tools"], withheld = allowed_tools(tools, set(map(_name, allowed["tools"])))
         body["tool_choice"] = allowed["mode"]
         if not body["tools"] and allowed["mode"] == "auto":
             del body["tools"], body["tool_choice"]
     for message in body.get("messages", ()):
         if message.get("tool_calls"):
             message["tool_calls"] = [_function_call(call) for call in message["tool_calls"]]
-    return custom
+    return custom, withheld
 
 
 def uses_functions(body: Json) -> bool:

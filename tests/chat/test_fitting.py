@@ -201,7 +201,13 @@ def test_all_the_forms_share_one_time_limit():
 
 @pytest.mark.parametrize(
     ("written", "sent"),
-    [('{"a":1}', '{"a":1}'), ('{"a": ', "{}"), ("", "{}"), ('{"a": "\\ud83e"}', '{"a": "\ufffd"}')],
+    [
+        pytest.param('{"a":' * 100_000, "{}", id="deep"),
+        ('{"a":1}', '{"a":1}'),
+        ('{"a": ', "{}"),
+        ("", "{}"),
+        ('{"a": "\\ud83e"}', '{"a": "\ufffd"}'),
+    ],
 )
 def test_a_replicas_own_template_gets_a_user_and_valid_arguments(written, sent):
     opening, call, _ = for_unseen_template([calling("a", arguments=written), result("a")])

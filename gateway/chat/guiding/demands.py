@@ -47,6 +47,7 @@ class Demands:
     strict: frozenset[str]  # The tools whose arguments must fit their schema.
     must_call: bool
     must_not_call: bool
+    withheld: tuple[str, ...]  # The client's tools that `allowed_tools` forbids to call.
     named: str | None
     single_call: bool
     guide: Json  # The client's own `GUIDE_FIELDS`.
@@ -113,7 +114,8 @@ def demands_of(request: TextRequest, *, is_relayed: bool, always: bool = False) 
     strict = [function for function in functions if function.get("strict") is True]
     guide = {name: fields[name] for name in GUIDE_FIELDS if not is_neutral(name, fields.get(name))}
     must_not_call = is_relayed and choice == "none" and bool(request.tools)
-    is_limited = must_not_call or (single_call and is_relayed)
+    withheld = request.options.withheld_tools if functions else ()
+    is_limited = must_not_call or withheld or (single_call and is_relayed)
     if not (must_call or strict or guide or is_limited or always):
         return None
     for function in strict:
@@ -126,6 +128,7 @@ def demands_of(request: TextRequest, *, is_relayed: bool, always: bool = False) 
         strict=frozenset(function["name"] for function in strict),
         must_call=must_call,
         must_not_call=must_not_call,
+        withheld=() if must_call else withheld,  # A forced call is picked from `tools` anyway.
         named=named,
         single_call=single_call,
         guide=guide,

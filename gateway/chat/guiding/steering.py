@@ -255,12 +255,18 @@ class Steering:
         is_last_batch = type(events[-1]) is Finish
         for event in events:
             self._has_reasoned |= type(event) is Reasoning
-            if type(event) is CallStart and self._demands.must_not_call:
-                raise _unmet("The replica ignored 'tool_choice: none', and called a tool")
+            if type(event) is CallStart:
+                self._require_allowed(event.name)
             if self._output.take(event, may_end_early=not is_last_batch):
                 self._advance()
                 break
         return self._outbox.drain()
+
+    def _require_allowed(self, name: str) -> None:
+        if self._demands.must_not_call:
+            raise _unmet("The replica ignored 'tool_choice: none', and called a tool")
+        if name in self._demands.withheld:
+            raise _unmet("The model called a tool that `allowed_tools` leaves out", name)
 
     def _advance(self) -> None:
         try:
@@ -344,11 +350,14 @@ class Steering:
         step = self._continuing(turn, markup, earlier_calls=len(outbox.calls))
         output = yield step
         marker = turn.call_format.around_each[0].partition("{call}")[0].strip()
-        calls = self._allowed_calls(output) if marker in "".join(step.raw) else []
+        has_begun = marker in "".join(step.raw)
+        calls = self._allowed_calls(output) if has_begun else []
         if not may_repeat:  # A model that had ended its turn must not be led to do a thing twice.
             calls = [call for call in calls if not any(map(call.repeats, outbox.calls))]
         if calls:
             yield from self._settle(output, calls)
+        elif marker and has_begun and output.finish and output.finish.reason == "length":
+            self._finish = output.finish  # The client must know that a call is missing.
 
     def _settle_missing_call(self, output: StepOutput) -> Steps:
         can_try_again = self._may_guide_a_call_after(output)

@@ -79,7 +79,8 @@ class Toolbox:
                 choice = named_choice(flat_name(choice))
             elif choice["type"] == "allowed_tools":
                 callable_tools = (tool for tool in choice["tools"] if tool["type"] in _CALLABLE)
-                functions = allowed_tools(functions, set(map(flat_name, callable_tools)))
+                names = set(map(flat_name, callable_tools))
+                functions, self._chat.withheld_tools = allowed_tools(functions, names)
                 choice = choice.get("mode")
             else:
                 raise unsupported("tool_choice", f"the gateway has no '{choice['type']}' tool")

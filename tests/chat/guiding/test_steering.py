@@ -362,3 +362,8 @@ def test_a_strict_call_without_arguments_has_valid_json():
     reply = [CallStart(0, 0, "id", "now"), Finish(0, "tool_calls")]
     tools = [{"function": {"name": "now", "strict": True}}]
     assert steer(None, [reply], tools=tools).answer.calls == [("now", "{}")]
+
+
+def test_a_further_call_that_the_limit_cuts_off_shows_in_the_finish_reason():
+    answer = steer(HERMES, [as_object(WAIT), cut_off(f'\n{MARKER}{{"name"')], **REQUIRED).answer
+    assert (answer.values, answer.finish) == ([WAIT], "length")

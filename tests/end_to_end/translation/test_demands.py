@@ -252,3 +252,30 @@ def test_a_model_that_quoted_its_arguments_is_asked_for_more_calls(
     replica.script(written(5))
     assert waits(ask(gateway, "chat", model, stream, tools=tools)) == [5]
     assert len(replica.requests) == 7
+
+
+def allowing(name):
+    tools = [{"type": "function", "function": {"name": name}}]
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": tools}}
+    return {"tools": TOOLS, "tool_choice": choice}
+
+
+@pytest.mark.parametrize("model", ["cached", "vllm-chat"])
+def test_a_tool_that_is_not_allowed_is_never_called(gateway, pools, model, stream):
+    def asked(**fields):
+        return ask(gateway, "chat", model, stream, **fields)
+
+    for replica in pools[model]:
+        replica.always(Call("wait", FIVE) if model in RELAYED else written(5))
+    assert waits(asked(**allowing("wait"))) == [5]
+    # The same prompt, from a client that has no such tool and can tell the model so.
+    assert waits(asked(tools=TOOLS[:1], tool_choice="auto")) == [5]
+    refused = asked(**allowing("rest"))
+    assert (refused.status, refused.code) == (502, "invalid_model_output")
+
+    tools = [{"type": "function", **tool["function"]} for tool in TOOLS]
+    choice = {"type": "allowed_tools", "mode": "auto", "tools": tools[:1]}
+    body = {"model": model, "input": "Hi", "tools": tools, "tool_choice": choice, "stream": stream}
+    assert (
+        "allowed_tools" in gateway.http.post("/v1/responses", json=body).json()["error"]["message"]
+    )
