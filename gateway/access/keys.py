@@ -1,5 +1,6 @@
 """Who is let in: the secrets that open each key, and who may use `/admin` without one."""
 
+import errno
 import hashlib
 import ipaddress
 import time
@@ -25,12 +26,12 @@ class Secret:
         self._next_check = 0.0
 
     def refusal(self) -> Unauthorized | None:
-        """Why it is not valid now, if it has expired or its file has been deleted."""
+        """Why it is not valid now, if it has expired or its file no longer holds it."""
         if self._expires and time.time() > self._expires.timestamp():
             return Unauthorized(f"The API key expired on {self._expires:%Y-%m-%d at %H:%M %Z}.")
         # Not left to a reload, which a mistake elsewhere in the config would prevent.
         if self._file and (now := time.monotonic()) >= self._next_check:
-            if _is_deleted(self._file):
+            if not _still_holds(self._file, self.digest):
                 return Unauthorized("The API key has been revoked.")
             self._next_check = now + _FILE_CHECK_INTERVAL
         return None
@@ -66,11 +67,13 @@ def revocations(keys: list[KeyConfig]) -> Iterator[str]:
                 )
 
 
-def _is_deleted(file: Path) -> bool:
+def _still_holds(file: Path, digest: bytes) -> bool:
     try:
-        return not file.exists()
-    except OSError:
-        return True
+        return file.is_file() and digest_of(decode(file.read_bytes()).strip().encode()) == digest
+    except OSError as error:
+        return error.errno in (errno.EMFILE, errno.ENFILE)  # A busy worker must not revoke keys.
+    except ValueError:
+        return False
 
 
 def _read(file: Path) -> str:

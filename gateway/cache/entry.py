@@ -56,6 +56,7 @@ _RUN = 32
 
 
 def seal(payload: bytes) -> bytes:
+    """An entry: the payload, after a header with the format and the payload's checksum."""
     return _HEADER % zlib.crc32(payload) + payload
 
 

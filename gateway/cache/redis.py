@@ -46,6 +46,8 @@ return reply
 
 
 class RedisStore:
+    """A `Store` in Redis, which all workers and instances share."""
+
     def __init__(self, link: RedisLink) -> None:
         self._link = link
         self._prefix = f"{link.prefix}cache:"

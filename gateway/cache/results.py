@@ -44,6 +44,7 @@ def pack(results: list[Result]) -> bytes:
 
 
 def unpack(value: bytes) -> list[Result]:
+    """The results that `pack` wrote."""
     head, _, raw = value.partition(b"\n")
     typecode, items = orjson.loads(head)
     vector = array(typecode, raw) if typecode else None

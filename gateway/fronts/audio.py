@@ -77,6 +77,7 @@ class Form:
 
 
 def is_form(content_type: bytes) -> bool:
+    """Whether a `Content-Type` is that of a multipart form."""
     return content_type.lstrip().lower().startswith(b"multipart/form-data")
 
 

@@ -17,6 +17,7 @@ _SHAPE = Shape(_Body)
 
 
 def decode(body: Json) -> tuple[TextRequest, Encoder]:
+    """A completions body as a request, and the encoder for its answer."""
     _SHAPE.check(body)
     prompt = body.get("prompt")
     if prompt is None and not body.get("prompt_embeds"):

@@ -172,6 +172,7 @@ def _is_conversation(items: list[Any]) -> bool:
 
 
 def encode(request: PoolingRequest, presentation: Presentation, results: list[Result]) -> bytes:
+    """The answer's body, in the shape of the request's task."""
     task = request.task
     tokens = sum(result.tokens or 0 for result in results)
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}

@@ -25,7 +25,7 @@ _TOKENIZE, _DETOKENIZE = Shape(_Tokenize), Shape(_Detokenize)
 
 
 def check_tokenize(body: Json) -> tuple[str, ...]:
-    """Returns the fields that have no part in it."""
+    """Validate a `/tokenize` body, and name the fields that have no part in it."""
     _TOKENIZE.check(body)
     refuse_template(body)
     if ("messages" in body) == (body.get("prompt") is not None):
@@ -34,6 +34,7 @@ def check_tokenize(body: Json) -> tuple[str, ...]:
 
 
 def check_detokenize(body: Json) -> tuple[str, ...]:
+    """Validate a `/detokenize` body, and name the fields that have no part in it."""
     _DETOKENIZE.check(body)
     return _others(body, _Detokenize)
 
@@ -43,6 +44,7 @@ def _others(body: Json, shape: type) -> tuple[str, ...]:
 
 
 def tokenize_answer(tokens: Tokenized, context_length: int | None) -> Json:
+    """The body of an answer to `/tokenize`."""
     return {
         "count": len(tokens.ids),
         "max_model_len": context_length,

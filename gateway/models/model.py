@@ -248,7 +248,7 @@ class Model:
         """A replica's own template, if the config names none and it is not the one in use."""
         if self.config.chat_template or (self.prompter and not self._served):
             return None
-        templates = [t for replica in self.pool.replicas if (t := _needed_template(replica))]
+        templates = [t for replica in self.pool.kinds if (t := _needed_template(replica))]
         return templates[0] if templates and self._served not in templates else None
 
     def _adopt(self, files: ModelFiles, prompter: Prompter | None) -> None:

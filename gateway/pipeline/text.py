@@ -61,6 +61,8 @@ class TextOperation(Operation):
     def expected_tokens(self, config: ModelConfig) -> int:
         request, _ = settle(self._request, config)
         answer = _USUAL_ANSWER if request.max_tokens is None else request.max_tokens
+        # Given both spellings of the limit, some servers read only the older one.
+        answer = max(answer, request.fields.get("max_tokens") or 0)
         choices = max(request.n, request.fields.get("best_of") or 1) * request.prompt_count
         self._prompt_tokens = _prompt_tokens(request)
         return self._prompt_tokens + answer * choices

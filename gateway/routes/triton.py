@@ -65,22 +65,37 @@ async def _infer(call: HttpCall) -> None:
     length, limits = call.headers.get(HEADER_LENGTH.encode()), call.runtime.config.limits
     tensors = await call.parsed(lambda body: InferRequest(body, length, limits))
     name, model = await named_in_path(call)
-    version = call.path_parameter("version")
-    if _relays(model):
-        operation = InferOperation(name, version, tensors, call.size)
-        await call.serve(operation)
-        answer, header_length = operation.answer
-    else:
-        request, encoder = await off_loop_if_heavy(
-            lambda: _decode(call, tensors.as_generate(triton.OUTPUTS), streams=False)
-        )
-        sink = WholeAnswer(call, encoder)
-        await call.serve(_Generate(version, encoder, request, limits, sink, call.cache_control))
-        answer, header_length = tensors.answer(orjson.loads(sink.encoded()), triton.OUTPUTS)
+    relayed = await _relay(call, name, model, tensors) if _relays(model) else None
+    answer, header_length = relayed or await _infer_text(call, tensors)
     if header_length is None:
         return call.respond(answer)
     extra = [(HEADER_LENGTH.encode(), b"%d" % header_length)]
     return call.respond(answer, 200, b"application/octet-stream", extra)
+
+
+async def _relay(
+    call: HttpCall, name: str, model: Model, tensors: InferRequest
+) -> tuple[bytes, int | None] | None:
+    """None if the request waited for the model's first replica, and that only generates text."""
+    operation = InferOperation(name, call.path_parameter("version"), tensors, call.size)
+    try:
+        await call.serve(operation)
+    except Unsupported:
+        if _relays(model):
+            raise
+        return None
+    return operation.answer
+
+
+async def _infer_text(call: HttpCall, tensors: InferRequest) -> tuple[bytes, int | None]:
+    """Serve `infer` as `generate`."""
+    request, encoder = await off_loop_if_heavy(
+        lambda: _decode(call, tensors.as_generate(triton.OUTPUTS), streams=False)
+    )
+    version, limits = call.path_parameter("version"), call.runtime.config.limits
+    sink = WholeAnswer(call, encoder)
+    await call.serve(_Generate(version, encoder, request, limits, sink, call.cache_control))
+    return tensors.answer(orjson.loads(sink.encoded()), triton.OUTPUTS)
 
 
 async def _server(call: HttpCall) -> None:

@@ -66,6 +66,15 @@ def test_a_key_file_is_read_anew_by_a_reload(tmp_path, encoding):
         access.identify(headers(x_api_key="old"))
 
 
+@pytest.mark.parametrize("content", [b"", b"new", b"\xff"])
+def test_an_overwritten_key_file_revokes_its_secret_without_a_reload(tmp_path, content):
+    (file := tmp_path / "key").write_text("old")
+    access = Access([KeyConfig(name="team", key_file=file)], None)
+    file.write_bytes(content)
+    with pytest.raises(Unauthorized, match="revoked"):
+        access.identify(headers(x_api_key="old"))
+
+
 @pytest.mark.parametrize("setting", ["key", "key_file", "key_sha256"])
 def test_two_secrets_overlap(tmp_path, setting):
     for secret in ("old", "new"):

@@ -2,9 +2,11 @@
 
 import json
 import struct
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.end_to_end.observe.watching import scrape
 from tests.support.process import wait_for
 from tests.support.replicas import CUT, Fail, Response, Triton, TritonVllm, Vllm
 from tests.support.replicas.server import encode
@@ -194,6 +196,17 @@ def test_infer_generates_text_where_the_replica_has_no_infer(gateway, replicas, 
     request = replicas[model].last
     assert getattr(request, "options", request.json)["temperature"] == 0.7
     assert request.prompts == [list("猫".encode())]
+
+
+def test_infer_waits_for_the_first_replica_of_a_text_model(stage):
+    replica = Vllm()
+    model = {"backends": [replica.url], "health": {"interval": "0.1s"}}
+    gateway = stage.gateway({"models": {"m": model}})
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(infer, gateway, "m", texts("text_input", "Hi"))
+        wait_for(lambda: scrape(gateway)("requests_in_flight"))
+        stage.start(replica)
+        assert answer.result().json()["outputs"][0]["data"] == ["Hello world"]
 
 
 def task_id(*ids):

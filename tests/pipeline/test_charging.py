@@ -19,6 +19,14 @@ async def test_the_limit_is_reserved_and_the_usage_charged(start):
     assert bill.charged == [10]
 
 
+async def test_a_small_limit_does_not_hide_a_large_one(start):
+    pipeline = await start(m={})
+    client = pipeline.ask(max_tokens=4000, max_completion_tokens=1)
+    await pipeline.received()
+    await client.leave()
+    assert pipeline.bills[0].reserved > 4000
+
+
 @pytest.mark.parametrize("kind", ["text", "pooling", "audio", "tokens"])
 @pytest.mark.parametrize("status", [400, 500])
 async def test_a_refusal_or_a_failure_costs_nothing(start, kind, status):

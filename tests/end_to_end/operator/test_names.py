@@ -7,7 +7,7 @@ from gateway.config.loading import ConfigError, parse_config
 from tests.end_to_end.observe.watching import scrape
 from tests.support.asking import HI, chat, content
 from tests.support.process import wait_for
-from tests.support.replicas import TritonVllm, Vllm
+from tests.support.replicas import LlamaCpp, TritonVllm, Vllm
 
 
 def saying(stage, text, **settings):
@@ -61,6 +61,23 @@ def test_nothing_of_a_canary_is_heard_after_its_rollback(stage, by):
     assert set(first) == {"old", "new"} and answers(gateway, "chat") == first
     edit(gateway, config(0))
     assert set(answers(gateway, "chat")) == {"old"}
+
+
+def test_a_rolled_back_canary_takes_its_template_with_it(stage):
+    old, new = (stage.start(LlamaCpp(v, template=v + "{{ messages[0].content }}")) for v in "12")
+
+    def config(weight):
+        backends = [
+            {"url": new.url, "model": "2", "weight": weight},
+            {"url": old.url, "model": "1"},
+        ]
+        return {"models": {"m": {"api": "completions", "backends": backends}}}
+
+    gateway = stage.gateway(config(1))
+    content(chat(gateway))
+    edit(gateway, config(0))
+    content(chat(gateway))
+    assert old.last.json["prompt"] == "1hi"
 
 
 @pytest.fixture(scope="module")
