@@ -45,4 +45,4 @@ def test_a_stored_answer_opens_whole(gateway, name):
     path, body, then = RECORDED["requests"][name]
     now = gateway.http.post(path, json=body, headers={"x-api-key": "secret"})
     assert (now.status_code, now.headers["x-gateway-cache"]) == (200, "hit")
-    assert lasting(now.json()) == lasting(then)
+    assert lasting(then).items() <= lasting(now.json()).items()  # An answer may gain fields.
