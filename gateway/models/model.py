@@ -43,6 +43,8 @@ class ModelState:
         self.files: ModelFiles | None = None
         self.prompter: Prompter | None = None
         self.served: ServedTemplate | None = None
+        # For rendering. They start on demand; each reload's own would pile up until a collection.
+        self.threads = ThreadPoolExecutor(_RENDERING_THREADS, "render")
 
 
 class Model:
@@ -87,8 +89,6 @@ class Model:
         self._tasks: list[asyncio.Task[None]] = []
         self._background: set[asyncio.Task[None]] = set()
         self._loader = loader
-        # They start on demand, and end when the last request lets go of the model.
-        self._threads = ThreadPoolExecutor(_RENDERING_THREADS, "render")
         if state.files and state.origin == (config.tokenizer, config.tokenizer_revision):
             # Until its own files are loaded, which may take a download, it serves with these.
             self._served = state.served
@@ -122,7 +122,7 @@ class Model:
 
     async def render_in_thread(self, work: Callable[[], T]) -> T:
         """Not in the shared pool, where a looping template would hold up every other model."""
-        return await off_loop(work, self._threads)
+        return await off_loop(work, self._state.threads)
 
     async def until_usable(self) -> None:
         """Wait for the first probes and the files. Raises `Unavailable` without the files."""

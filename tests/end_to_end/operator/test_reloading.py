@@ -153,3 +153,16 @@ def test_a_dead_worker_is_replaced_with_the_last_valid_config(stage):
         psutil.Process(pid).kill()
     wait_for(lambda: sum("is replaced" in line["message"] for line in gateway.logs()) == 2)
     assert content(chat(gateway, "second")) == "Hello world"
+
+
+def test_reloads_leave_no_rendering_threads_behind(stage):
+    replica = stage.start(Vllm())
+    gateway = stage.gateway(
+        config_for(replica), constants={"gateway.config.watching._QUIET_TIME": 0.001}
+    )
+    process, counts = psutil.Process(gateway.process.pid), []
+    for number in range(1, 16):
+        reload(gateway, config_for(replica, max_concurrency=number))
+        assert content(chat(gateway, user="a" * 20_000)) == "Hello world"
+        counts.append(process.num_threads())
+    assert max(counts) - counts[0] < 8
