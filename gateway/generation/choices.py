@@ -130,7 +130,7 @@ class Choice:
         text = self.text + "".join(self.pieces[self._thoughts :])
         return Partial(text, self.reasoning + "".join(self.pieces[: self._thoughts]), self._opaque)
 
-    def bank(self, tokens: int) -> None:
+    def keep_partial(self, tokens: int) -> None:
         """Keep what a failed replica had generated."""
         partial, written = self.partial(), self.pieces[self._thoughts :]
         blanks = len(list(takewhile(str.isspace, reversed(written))))
@@ -219,8 +219,12 @@ class ChoiceGroup(UpstreamTask):
     def streams(self) -> bool:
         # Triton is asked for a stream wherever it can give one, whatever the client wants.
         kinds = self.translation.model.pool.kinds
-        if kinds and (known := kinds[0].capabilities) and known.traits.protocol == "triton":
-            return known.decoupled
+        if (
+            kinds
+            and (capabilities := kinds[0].capabilities)
+            and capabilities.traits.protocol == "triton"
+        ):
+            return capabilities.decoupled
         return self.translation.request.stream
 
     def fingerprint(self) -> Fingerprint:
@@ -240,17 +244,17 @@ class ChoiceGroup(UpstreamTask):
     def affinity(self) -> bytes:
         return affinity_key(self.translation.request)
 
-    def job(self, prepared: PreparedRequest) -> BackendRequest:
+    def backend_request(self, prepared: PreparedRequest) -> BackendRequest:
         """The prepared request, cut down to these choices and to what is left to generate."""
-        choice, job = self.choices[0], self._for_step(prepared).job
+        choice, outgoing = self.choices[0], self._for_step(prepared).outgoing
         if len(self.choices) > 1 or (self._n == 1 and not self.committed):
-            return job
-        fields = {name: value for name, value in job.fields.items() if name != "n"}
+            return outgoing
+        fields = {name: value for name, value in outgoing.fields.items() if name != "n"}
         if fields.get("seed") is not None and fields["seed"] != -1:
             fields["seed"] = (fields["seed"] + choice.index % self._n + 2**63) % 2**64 - 2**63
         if self.committed:
             continue_request(prepared, fields, choice.partial(), choice.spent)
-        return replace(job, fields=fields, continuous_usage=False)
+        return replace(outgoing, fields=fields, continuous_usage=False)
 
     async def run(self, attempt: Attempt) -> None:
         self._attempt, replica = attempt, attempt.lease.replica
@@ -266,9 +270,9 @@ class ChoiceGroup(UpstreamTask):
                 await self._advance(prepared)
                 await self._run_step(prepared)
         except NoChatTemplate:
-            known, fields = replica.capabilities, prepared.job.fields
+            capabilities, fields = replica.capabilities, prepared.outgoing.fields
             proven = prepared.backend.kind == "chat" and not mentions_missing_template(fields)
-            if not (proven and known and self.translation.model.rule_out_chat(known)):
+            if not (proven and capabilities and self.translation.model.rule_out_chat(capabilities)):
                 raise
             await self.translation.prepare()
             if not self.accepts(replica) and self.refusal:
@@ -299,7 +303,7 @@ class ChoiceGroup(UpstreamTask):
             elif reported:
                 tokens = reported.completion_tokens
             self._owner.usage.add_unreported(tokens)
-            choice.bank(tokens)
+            choice.keep_partial(tokens)
         return True
 
     def can_fall_back(self) -> bool:
@@ -313,21 +317,23 @@ class ChoiceGroup(UpstreamTask):
         )
 
     async def _continue_chat(self, prepared: PreparedRequest) -> None:
-        way = prepared.backend.capabilities.traits.continuation
-        self._owner.usage.take_back(self.choices[0].reopen(trim=bool(way and way.trims)))
-        job = self.job(prepared)
-        await confirm_prompt(self._attempt, prepared, job.fields)
+        continuation = prepared.backend.capabilities.traits.continuation
+        self._owner.usage.take_back(
+            self.choices[0].reopen(trim=bool(continuation and continuation.trims))
+        )
+        outgoing = self.backend_request(prepared)
+        await confirm_prompt(self._attempt, prepared, outgoing.fields)
         try:
-            await self._exchange(prepared, job)
+            await self._exchange(prepared, outgoing)
         except InvalidRequest as error:
             raise NotContinued("refused to continue", quoting=error.message) from None
 
-    def _needs_stream(self, prepared: PreparedRequest, job: BackendRequest) -> bool:
+    def _needs_stream(self, prepared: PreparedRequest, outgoing: BackendRequest) -> bool:
         """Whether to stream an unstreamed answer, since only tokens show the replica at work."""
         health, target = self._attempt.lease.replica.health, self.context.target
         if health.has_counters or health.pool.is_quick:
             return False
-        engine, fields = prepared.backend.capabilities.traits, job.fields
+        engine, fields = prepared.backend.capabilities.traits, outgoing.fields
         limit = fields.get("max_completion_tokens") or fields.get("max_tokens") or -1
         return (
             bool(target.fallbacks or len(target.model.pool.replicas) > 1)
@@ -373,25 +379,25 @@ class ChoiceGroup(UpstreamTask):
         choice.start(choice.steps.stages(prepared))
 
     async def _run_step(self, prepared: PreparedRequest) -> None:
-        job, choice = self.job(prepared), self.choices[0]
+        outgoing, choice = self.backend_request(prepared), self.choices[0]
         try:
-            await self._exchange(prepared, job)
+            await self._exchange(prepared, outgoing)
         except DamagedStream as damage:
             goes_on = self.committed or choice.earlier_tokens > 0
             delivered = "".join(choice.pieces) if goes_on else ""
             if not goes_on:
                 self._start(prepared)
-            whole = replace(job, fields=damage.fields, never_stream=True, delivered=delivered)
+            whole = replace(outgoing, fields=damage.fields, never_stream=True, delivered=delivered)
             await self._exchange(prepared, whole)
 
-    async def _exchange(self, prepared: PreparedRequest, job: BackendRequest) -> None:
+    async def _exchange(self, prepared: PreparedRequest, outgoing: BackendRequest) -> None:
         self._prepared, self._reported = self._for_step(prepared), None
         if prepared.dropped:
             self.stats.note_dropped(prepared.dropped)
-        if (self.committed or self.choices[0].steps) and is_at_limit(job.fields):
+        if (self.committed or self.choices[0].steps) and is_at_limit(outgoing.fields):
             # A failed replica or an earlier step had reached the limit.
-            return await self._conclude(job)
-        decoder = await self._send(prepared, job)
+            return await self._conclude(outgoing)
+        decoder = await self._send(prepared, outgoing)
         try:
             await self._attempt.wait()
         except ReplicaError:
@@ -402,16 +408,16 @@ class ChoiceGroup(UpstreamTask):
                 self.stats.unstorable = self.stats.unstorable or "damaged"
         if decoder.expects_finish and {c.finished for c in self.choices if c.seen} != {True}:
             raise ReplicaError("The replica's stream ended before the answer did.")
-        return await self._conclude(job)
+        return await self._conclude(outgoing)
 
-    async def _send(self, prepared: PreparedRequest, job: BackendRequest) -> Decoder:
+    async def _send(self, prepared: PreparedRequest, outgoing: BackendRequest) -> Decoder:
         """Apart from the wait, so that a long stream does not keep the request's bytes."""
         model, backend = self.translation.model, prepared.backend
-        for_evidence = not job.stream and self._needs_stream(prepared, job)
-        asked = replace(job, stream=True) if for_evidence else job
+        for_evidence = not outgoing.stream and self._needs_stream(prepared, outgoing)
+        asked = replace(outgoing, stream=True) if for_evidence else outgoing
         encoded = await off_loop_if_heavy(partial(backend.encode, asked))
         reader = AnswerReader(backend, encoded, model.limits.max_event, self._take)
-        interval = model.stream_interval if job.stream else 0
+        interval = model.stream_interval if outgoing.stream else 0
         owes_token = encoded.stream and not for_evidence
         self._attempt.send(
             encoded.request, reader, stream=owes_token, interval=interval, cancel=encoded.cancel
@@ -425,7 +431,7 @@ class ChoiceGroup(UpstreamTask):
                 passed += self._feed(event)
             elif isinstance(event, Usage):
                 self._reported = event
-                if self._prepared and self._prepared.job.continuous_usage and self._is_alone():
+                if self._prepared and self._prepared.outgoing.continuous_usage and self._is_alone():
                     passed.append(event)
             elif type(event) is Extra and event.place in ("envelope", "top"):
                 passed.append(event)
@@ -475,7 +481,7 @@ class ChoiceGroup(UpstreamTask):
         request = self.translation.request
         return len(self.choices) == request.n == 1 and not self.choices[0].spent
 
-    async def _conclude(self, job: BackendRequest) -> None:
+    async def _conclude(self, outgoing: BackendRequest) -> None:
         """Settle the counts, and the finish reason where the replica gives none."""
         reported, events = self._reported, self._held
         # A server that ignores `n` or a prompt list leaves choices untouched, for another group.
@@ -483,7 +489,7 @@ class ChoiceGroup(UpstreamTask):
         if reported:
             self._count_prompt(reported)
             self._owner.usage.add(reported)
-            self._attempt.lease.replica.health.streams_usage |= job.stream
+            self._attempt.lease.replica.health.streams_usage |= outgoing.stream
         for choice in answered:
             if reported and choice.finished:
                 continue
@@ -497,8 +503,10 @@ class ChoiceGroup(UpstreamTask):
                     self.translation.model.tokenizer is not None or choice.has_next_step
                 )
             if not choice.finished:
-                limit = job.fields.get("max_completion_tokens") or job.fields.get("max_tokens")
-                is_cut = is_at_limit(job.fields) or (limit is not None and tokens >= limit)
+                limit = outgoing.fields.get("max_completion_tokens") or outgoing.fields.get(
+                    "max_tokens"
+                )
+                is_cut = is_at_limit(outgoing.fields) or (limit is not None and tokens >= limit)
                 events += choice.feed(Finish(choice.index, "length" if is_cut else "stop"))
                 self._look_for_more_calls(choice, events)
         if events and (self.committed or not self.choices[0].has_next_step):

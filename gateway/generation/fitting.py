@@ -24,7 +24,7 @@ class PreparedRequest:
     """A request as one backend takes it, and what is needed to read its answer."""
 
     backend: Backend
-    job: BackendRequest
+    outgoing: BackendRequest  # What the backend encodes.
     dropped: tuple[str, ...] = ()
     chat: ChatPrompt | None = None  # Set where the gateway rendered the prompt.
     echo: str = ""  # A prompt that the gateway puts before the answer.
@@ -40,17 +40,17 @@ def fit_context(
     render: Callable[[], ChatPrompt],
 ) -> None:
     """Truncate the prompt or set the token limit, or raise `ContextOverflow`."""
-    job, backend = prepared.job, prepared.backend
+    outgoing, backend = prepared.outgoing, prepared.backend
     context = model.context_length((backend.capabilities,))
     relayed = request.options.relayed_by == backend.api
-    if request.kind == "completion" and job.fields.get("max_completion_tokens") is not None:
+    if request.kind == "completion" and outgoing.fields.get("max_completion_tokens") is not None:
         relayed = False  # Completions routes ignore that name.
     engine = backend.capabilities.traits
     if request.max_tokens is None and (_drop_endless_limit(prepared) or _is_cut_short(backend)):
         relayed = False
     # A small context is left most of its room.
     usable = context and context - min(engine.reserved_tokens, context // 16)
-    truncates = job.fields.get("truncate_prompt_tokens") is not None
+    truncates = outgoing.fields.get("truncate_prompt_tokens") is not None
     if truncates and "truncate_prompt_tokens" not in backend.handles:
         _truncate(model.tokenizer, request, prepared, context)
     elif (
@@ -66,10 +66,10 @@ def fit_context(
             param="messages" if request.kind == "chat" else "prompt",
         )
     if not relayed and (limit := _limit(model, request, prepared, usable)) is not None:
-        if job.fields is request.fields:
-            job.fields = dict(job.fields)
-        job.fields.pop("max_completion_tokens", None)
-        job.fields["max_tokens"] = limit
+        if outgoing.fields is request.fields:
+            outgoing.fields = dict(outgoing.fields)
+        outgoing.fields.pop("max_completion_tokens", None)
+        outgoing.fields["max_tokens"] = limit
 
 
 def count_prompt(tokenizer: Tokenizer, prompt: Prompt | ChatPrompt) -> int:
@@ -83,12 +83,14 @@ def count_prompt(tokenizer: Tokenizer, prompt: Prompt | ChatPrompt) -> int:
 
 def _drop_endless_limit(prepared: PreparedRequest) -> bool:
     """Take out a limit of -1, or refuse it as the engine would. False if there is none."""
-    job, known = prepared.job, prepared.backend.capabilities
+    outgoing, capabilities = prepared.outgoing, prepared.backend.capabilities
     for name in ("max_tokens", "max_completion_tokens"):
-        if job.fields.get(name) == -1:
-            if not (known.traits.takes_llama_values or known.traits.unknown):
+        if outgoing.fields.get(name) == -1:
+            if not (capabilities.traits.takes_llama_values or capabilities.traits.unknown):
                 raise InvalidRequest(f"Invalid '{name}': expected 0 or more; got -1.", param=name)
-            job.fields = {n: v for n, v in job.fields.items() if n not in ("max_tokens", name)}
+            outgoing.fields = {
+                n: v for n, v in outgoing.fields.items() if n not in ("max_tokens", name)
+            }
             return True
     return False
 
@@ -166,11 +168,11 @@ def _truncate(
     context: int | None,
 ) -> None:
     """Keep the last tokens, as vLLM does."""
-    job = prepared.job
+    outgoing = prepared.outgoing
     if tokenizer is None or request.kind == prepared.backend.kind == "chat":
         raise refusal("truncate_prompt_tokens", "it needs a `tokenizer` and a raw prompt")
     kept = _kept_tokens(request, context)
-    adds_bos = not (job.templating and job.templating.bos)
+    adds_bos = not (outgoing.templating and outgoing.templating.bos)
     prompts: list[Prompt] = []
     prepared.prompt_tokens = 0
     for prompt in [prepared.chat.text] if prepared.chat else request.prompts:
@@ -186,5 +188,7 @@ def _truncate(
             prompts.append(tokenizer.decode(ids[-room:]))
     if len({type(prompt) for prompt in prompts}) > 1:
         prompts = [tokenizer.encode(p, adds_bos) if isinstance(p, str) else p for p in prompts]
-    job.fields = {n: value for n, value in job.fields.items() if n != "truncate_prompt_tokens"}
-    job.fields["prompt"] = prompts[0] if len(prompts) == 1 else prompts
+    outgoing.fields = {
+        n: value for n, value in outgoing.fields.items() if n != "truncate_prompt_tokens"
+    }
+    outgoing.fields["prompt"] = prompts[0] if len(prompts) == 1 else prompts

@@ -86,14 +86,16 @@ def with_infill(request: TextRequest, files: ModelFiles | None) -> TextRequest |
 
 def add_infill_ends(prepared: PreparedRequest, files: ModelFiles) -> None:
     """End the answer where the middle does, which is not always at the model's usual end token."""
-    job, infill = prepared.job, files.infill
-    if infill is None or job.fields.get("ignore_eos"):
+    outgoing, infill = prepared.outgoing, files.infill
+    if infill is None or outgoing.fields.get("ignore_eos"):
         return
     end_ids = tuple(dict.fromkeys((*files.end_token_ids, *infill.end_token_ids)))
-    job.templating = Templating("", files.adds_bos, end_ids, images=[], kept_markers=())
+    outgoing.templating = Templating("", files.adds_bos, end_ids, images=[], kept_markers=())
     if prepared.backend.api == "triton":
         # An ensemble takes no ids, and hides special tokens from the gateway.
-        job.fields = job.fields | {"stop": [*job.fields.get("stop", ()), *infill.end_tokens]}
+        outgoing.fields = outgoing.fields | {
+            "stop": [*outgoing.fields.get("stop", ()), *infill.end_tokens]
+        }
 
 
 def infill_ends(files: ModelFiles | None) -> tuple[str, ...]:
@@ -169,13 +171,13 @@ class Translation:
 
     def prepared_for(self, replica: Replica) -> PreparedRequest | None:
         """The request as this replica takes it; None if it cannot."""
-        known, (last, prepared) = replica.capabilities, self._last
-        if known is not last:
+        capabilities, (last, prepared) = replica.capabilities, self._last
+        if capabilities is not last:
             backend = self._backend_of(replica)
             if backend and backend not in self._prepared:
                 self._prepare({backend})
             prepared = self._prepared[backend] if backend else None
-            self._last = known, prepared
+            self._last = capabilities, prepared
         return prepared
 
     def may_take_steps(self) -> bool:
@@ -193,12 +195,12 @@ class Translation:
         """What one choice's events pass through. `parser` replaces the one for a plain answer."""
         stages: list[Stage] = []
         fields, is_plain = self.request.fields, parser is None
-        if prepared.backend.kind == "completion" and not prepared.job.fields.get("echo"):
+        if prepared.backend.kind == "completion" and not prepared.outgoing.fields.get("echo"):
             stops, end_tokens = (
                 self._raw_stops(prepared),
                 self._end_tokens() if prepared.chat else (),
             )
-            if prepared.job.templating and not prepared.chat:
+            if prepared.outgoing.templating and not prepared.chat:
                 end_tokens = infill_ends(self.model.files)
             if stops or end_tokens:
                 include = bool(fields.get("include_stop_str_in_output"))
@@ -235,10 +237,10 @@ class Translation:
         return self._chat
 
     def _backend_of(self, replica: Replica) -> Backend | None:
-        known = replica.capabilities
-        if known is None or (self.adapter and self.adapter not in known.adapters):
+        capabilities = replica.capabilities
+        if capabilities is None or (self.adapter and self.adapter not in capabilities.adapters):
             return None
-        backend = self.model.backend(known, self.request.kind)
+        backend = self.model.backend(capabilities, self.request.kind)
         if backend is None:
             self.refusal = self.refusal or Unsupported(
                 f"The model '{self.model.name}' does not generate text.", param="model"
@@ -256,10 +258,10 @@ class Translation:
         request, files = self.request, self.model.files
         if request.kind == "completion":
             request = for_raw_route(request, files, backend)
-        job = BackendRequest(request.fields, request.api, request.stream, self.adapter)
-        job.continuous_usage = request.continuous_usage
-        prepared = PreparedRequest(backend, job)
-        if job.fields.get("lora_name") is not None:
+        outgoing = BackendRequest(request.fields, request.api, request.stream, self.adapter)
+        outgoing.continuous_usage = request.continuous_usage
+        prepared = PreparedRequest(backend, outgoing)
+        if outgoing.fields.get("lora_name") is not None:
             self._screen_adapter(prepared)
         if request.kind == "completion":
             self._screen_prompts(request, prepared)
@@ -268,27 +270,28 @@ class Translation:
         elif backend.kind == "completion":
             self._chat_as_prompt(prepared)
         elif request.options.reshapes_history:
-            job.fields = job.fields | {"messages": for_unseen_template(request.messages)}
-            if self.model.prompter and (effort := job.fields.get("reasoning_effort")):
-                job.fields["reasoning_effort"] = self.model.prompter.thinking.effort(effort)
+            outgoing.fields = outgoing.fields | {"messages": for_unseen_template(request.messages)}
+            if self.model.prompter and (effort := outgoing.fields.get("reasoning_effort")):
+                outgoing.fields["reasoning_effort"] = self.model.prompter.thinking.effort(effort)
         fit_context(self.model, request, prepared, self.chat_prompt)
         if request.kind == "completion" and backend.kind == "chat":
             self._prompt_as_chat(prepared)
-        if "n" in job.fields and "n" not in backend.handles:
-            job.fields = _without(job.fields, "n")
+        if "n" in outgoing.fields and "n" not in backend.handles:
+            outgoing.fields = _without(outgoing.fields, "n")
         is_relayed = request.kind == backend.kind == "chat"
         prepared.demands = demands = demands_of(request, is_relayed=is_relayed)
         if demands and demands.must_call and prepared.chat:
-            job.fields = _without(job.fields, *GUIDE_FIELDS)  # There will be no text to guide.
-        prepared.dropped += backend.screen(job)
+            # There will be no text to guide.
+            outgoing.fields = _without(outgoing.fields, *GUIDE_FIELDS)
+        prepared.dropped += backend.screen(outgoing)
         if demands and demands.concerns_calls:
             self._find_guiding(prepared, demands.must_call)
         return prepared
 
     def _find_guiding(self, prepared: PreparedRequest, must_call: bool) -> None:
         """Set `can_guide`. Without a guide, only the model's own marker can force a call."""
-        job, prompter = prepared.job, self.model.prompter
-        guided = replace(job, fields=_without(job.fields, *GUIDE_FIELDS) | _ANY_GUIDE)
+        outgoing, prompter = prepared.outgoing, self.model.prompter
+        guided = replace(outgoing, fields=_without(outgoing.fields, *GUIDE_FIELDS) | _ANY_GUIDE)
         try:
             prepared.backend.screen(guided)
         except Unsupported:
@@ -302,13 +305,13 @@ class Translation:
             prepared.can_guide = True
 
     def _chat_as_prompt(self, prepared: PreparedRequest) -> None:
-        given, job = self.request.fields, prepared.job
+        given, outgoing = self.request.fields, prepared.outgoing
         if not _NOT_FOR_A_PROMPT.isdisjoint(given):
             unhonoured = (name for name in given if name in _NOT_FOR_A_PROMPT)
             prepared.dropped = drop_or_refuse(given, unhonoured, "a server without a chat route")
         prepared.chat = chat = self.chat_prompt()
-        job.templating = chat.templating
-        job.fields = fields = {n: value for n, value in given.items() if n not in _CONSUMED}
+        outgoing.templating = chat.templating
+        outgoing.fields = fields = {n: value for n, value in given.items() if n not in _CONSUMED}
         fields["prompt"] = chat.text
         for name in chat.consumed:
             del fields[name]
@@ -317,7 +320,7 @@ class Translation:
         if stops := [*raw_stops, *self._end_tokens()]:
             fields["stop"] = stops
         if len(raw_stops) < len(self.request.stop) and not is_triton:
-            job.stream = True  # So that we can stop the replica. Triton sends a stream anyway.
+            outgoing.stream = True  # So that we can stop the replica. Triton sends a stream anyway.
         if self.request.options.names_stop and raw_stops and is_triton:
             # Triton tells which stop string matched only by leaving it in the text.
             fields["include_stop_str_in_output"] = True
@@ -327,33 +330,33 @@ class Translation:
 
     def _screen_adapter(self, prepared: PreparedRequest) -> None:
         """OpenAI servers list their adapters as models. Triton lists none, and takes the name."""
-        name = prepared.job.fields["lora_name"]
+        name = prepared.outgoing.fields["lora_name"]
         if name == self.adapter:
-            prepared.job.fields = _without(prepared.job.fields, "lora_name")
+            prepared.outgoing.fields = _without(prepared.outgoing.fields, "lora_name")
         elif "lora_name" not in prepared.backend.handles:
             raise Unsupported(
                 f"The model '{self.model.name}' has no LoRA adapter '{name}'.", param="lora_name"
             )
 
     def _screen_prompts(self, request: TextRequest, prepared: PreparedRequest) -> None:
-        job, backend = prepared.job, prepared.backend
+        outgoing, backend = prepared.outgoing, prepared.backend
         prompts = request.prompts
         if len(prompts) > 1 and "prompts" not in backend.handles:
             raise Unsupported("This replica takes one prompt at a time.", param="prompt")
         if request.options.relayed_by != backend.api or "prompts" not in backend.handles:
-            job.fields = dict(job.fields)
+            outgoing.fields = dict(outgoing.fields)
             if len(prompts) == 1:
-                job.fields["prompt"] = prompts[0]
-            if "stop" in job.fields:
-                job.fields["stop"] = request.stop
-        if job.fields.get("echo") and "echo" not in backend.handles:
-            if job.fields.get("logprobs") is not None:
+                outgoing.fields["prompt"] = prompts[0]
+            if "stop" in outgoing.fields:
+                outgoing.fields["stop"] = request.stop
+        if outgoing.fields.get("echo") and "echo" not in backend.handles:
+            if outgoing.fields.get("logprobs") is not None:
                 raise no_prompt_logprobs()
             prepared.echo = self._as_text(prompts[0]) if prompts else ""
-            job.fields = _without(job.fields, "echo")
+            outgoing.fields = _without(outgoing.fields, "echo")
 
     def _prompt_as_chat(self, prepared: PreparedRequest) -> None:
-        given = prepared.job.fields
+        given = prepared.outgoing.fields
         unhonoured = (name for name in given if name in _NOT_FOR_CHAT)
         prepared.dropped += drop_or_refuse(given, unhonoured, "a server with only a chat route")
         prompt = given["prompt"]
@@ -362,7 +365,7 @@ class Translation:
         fields = _without(given, "prompt", "logprobs", "echo", *_NOT_FOR_CHAT)
         if given.get("logprobs") is not None:
             fields |= {"logprobs": True, "top_logprobs": given["logprobs"]}
-        prepared.job.fields = {"messages": [{"role": "user", "content": prompt}], **fields}
+        prepared.outgoing.fields = {"messages": [{"role": "user", "content": prompt}], **fields}
 
     def _as_text(self, prompt: Prompt) -> str:
         if isinstance(prompt, str):

@@ -53,33 +53,36 @@ class Partial:
 
 def can_resume(prepared: PreparedRequest, partial: Partial) -> bool:
     """Whether a replica that takes the request in this form could continue the answer."""
-    fields, engine = prepared.job.fields, prepared.backend.capabilities.traits
+    fields, engine = prepared.outgoing.fields, prepared.backend.capabilities.traits
     if prepared.demands and partial == Partial():
         return True  # A later step of the answer has not begun, so it starts afresh.
     if not all(is_neutral(name, fields.get(name)) for name in _UNSOUND):
         return False
     if prepared.backend.kind == "chat":
-        way = engine.continuation
-        return way is not None and _can_continue(way, fields, partial)
+        continuation = engine.continuation
+        return continuation is not None and _can_continue(continuation, fields, partial)
     prompt = fields.get("prompt")
     is_text = isinstance(prompt, str) or (isinstance(prompt, list) and isinstance(prompt[0], str))
     return engine.raw and is_text
 
 
-def _can_continue(way: Continuation, fields: Json, partial: Partial) -> bool:
+def _can_continue(continuation: Continuation, fields: Json, partial: Partial) -> bool:
     if partial.opaque or fields.get("tool_choice") not in (None, "auto", "none"):
         return False
     if fields.get("include_stop_str_in_output") and fields.get("stop"):
         return False  # The replica holds nothing back, so a stop string may span the break.
-    if partial.reasoning and way.reasoning not in ("open", "finished" if partial.text else "open"):
+    if partial.reasoning and continuation.reasoning not in (
+        "open",
+        "finished" if partial.text else "open",
+    ):
         return False
-    if way.trims and _INLINE_REASONING.search(partial.text):
+    if continuation.trims and _INLINE_REASONING.search(partial.text):
         return False
     last = fields["messages"][-1]
     if last.get("role") != "assistant":
         return fields.get("add_generation_prompt") is not False
     # The client's own prefill grows, if that is what the first replica took it for.
-    is_prefill = bool(fields.get("continue_final_message")) or not way.fields
+    is_prefill = bool(fields.get("continue_final_message")) or not continuation.fields
     is_plain = isinstance(last.get("content"), str) and not last.get("tool_calls")
     return is_prefill and is_plain and not partial.reasoning
 
@@ -151,15 +154,22 @@ async def confirm_prompt(attempt: Attempt, prepared: PreparedRequest, fields: Js
 
     Templates differ in whether they print reasoning, and llama.cpp can be told to continue nothing.
     """
-    known, last = prepared.backend.capabilities, fields["messages"][-1]
-    way, thought = known.traits.continuation, last.get("reasoning_content", "").strip()
-    if not way or last.get("role") != "assistant" or not (thought or way.prompt_page):
+    capabilities, last = prepared.backend.capabilities, fields["messages"][-1]
+    continuation, thought = (
+        capabilities.traits.continuation,
+        last.get("reasoning_content", "").strip(),
+    )
+    if (
+        not continuation
+        or last.get("role") != "assistant"
+        or not (thought or continuation.prompt_page)
+    ):
         return
-    names = ("messages", "tools", "chat_template_kwargs", *way.fields)
-    body: Json = {"model": known.name_for(prepared.job.adapter)}
+    names = ("messages", "tools", "chat_template_kwargs", *continuation.fields)
+    body: Json = {"model": capabilities.name_for(prepared.outgoing.adapter)}
     body |= {name: fields[name] for name in names if name in fields}
-    if way.prompt_page:
-        prompt = await _ask(attempt, way.prompt_page, body, "prompt")
+    if continuation.prompt_page:
+        prompt = await _ask(attempt, continuation.prompt_page, body, "prompt")
     else:
         body = {"model": body["model"], "tokens": await _ask(attempt, "/tokenize", body, "tokens")}
         prompt = body["tokens"] and await _ask(attempt, "/detokenize", body, "prompt")

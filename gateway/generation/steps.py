@@ -66,18 +66,18 @@ class Steps:
 
     def request(self, prepared: PreparedRequest) -> PreparedRequest:
         """`prepared`, with the prompt, the guide and the token limit of the current step."""
-        step, job = self._steering.step, prepared.job
-        fields = step.applied_to(job.fields)
+        step, outgoing = self._steering.step, prepared.outgoing
+        fields = step.applied_to(outgoing.fields)
         if step.prefix:
             fields = fields | {"prompt": self._extended(fields["prompt"], step.prefix)}
             fields |= self._limits(prepared)
         if step.stop:
             fields = fields | {"stop": [*fields.get("stop", ()), step.stop]}
         # Only a stream can be left when the model turns out not to reason. Triton sends one anyway.
-        stream = job.stream or (bool(step.stop) and prepared.backend.api != "triton")
-        counts_live = job.continuous_usage and not self.tokens
-        job = replace(job, fields=fields, stream=stream, continuous_usage=counts_live)
-        return replace(prepared, job=job)
+        stream = outgoing.stream or (bool(step.stop) and prepared.backend.api != "triton")
+        counts_live = outgoing.continuous_usage and not self.tokens
+        outgoing = replace(outgoing, fields=fields, stream=stream, continuous_usage=counts_live)
+        return replace(prepared, outgoing=outgoing)
 
     def _extended(self, prompt: str | list[int], prefix: str) -> str | list[int]:
         if isinstance(prompt, str):
@@ -88,7 +88,7 @@ class Steps:
 
     def _limits(self, prepared: PreparedRequest) -> Json:
         """The client's limits cover the text that was kept, and not our markup or failed tries."""
-        fields, kept = prepared.job.fields, min(self.tokens, self._prefix_tokens)
+        fields, kept = prepared.outgoing.fields, min(self.tokens, self._prefix_tokens)
         limit = fields["max_tokens"] - kept
         context = self._translation.model.context_length((prepared.backend.capabilities,))
         if context and prepared.prompt_tokens is not None:

@@ -111,7 +111,7 @@ def _pooling_field(body: Json) -> str | None:
 
 
 def _upstream_request(group: ChoiceGroup, replica: Replica, prepared: PreparedRequest) -> Json:
-    request = prepared.backend.encode(group.job(prepared)).request
+    request = prepared.backend.encode(group.backend_request(prepared)).request
     return {
         "replica": replica.name,
         "api": prepared.backend.api,

@@ -88,7 +88,7 @@ class Demands:
 
 
 def demands_of(request: TextRequest, *, is_relayed: bool, always: bool = False) -> Demands | None:
-    """None for the usual request, which demands nothing and so pays for no checks.
+    """What a request demands. None for the usual one, which so pays for no checks.
 
     With `always`, a request with tools gets its `Demands` even so.
 

@@ -31,9 +31,10 @@ class _Envelope:
 
 
 class CallRun:
-    """Without a marker before it, a call must name one of the request's tools.
+    """The reader of one series of calls, and of the markup between them.
 
-    Such a call goes to `unmarked_sink`, and so do all that follow it in the run.
+    Without a marker before it, a call must name one of the request's tools. Such a call goes to
+    `unmarked_sink`, and so do all that follow it in the run.
     """
 
     def __init__(

@@ -82,7 +82,10 @@ class Shape:
 
 
 class CallGrammar:
-    """`stops` end the message that calls stand in. `turn_ends` may follow the last call."""
+    """The markers around and between the calls of one format.
+
+    `stops` end the message that calls stand in. `turn_ends` may follow the last call.
+    """
 
     def __init__(self, shape: Shape, stops: list[Pattern], turn_ends: Sequence[str]) -> None:
         config = shape.config

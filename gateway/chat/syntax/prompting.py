@@ -121,6 +121,7 @@ def _json(value: object) -> str:
 
 
 def describe_tools(messages: list[Json], tools: list[Json], config: ToolFormatConfig) -> list[Json]:
+    """The messages, with the tools and the way to call them in the system prompt."""
     instructions = _INSTRUCTIONS.format(
         tools="\n".join(_json(tool["function"]) for tool in tools),
         example=write_calls(config, [("tool_name", {"argument_name": "value"})]),
