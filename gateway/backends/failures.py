@@ -80,6 +80,8 @@ _TRITON_MISTAKE = _any_of(
     r"invalid (arg|value|param|request|input|json|schema)|cannot be empty|validation ?error",
     r"grammar error|(sample|more than \d+) logprobs|out-of-vocab",
     r"cannot identify image",
+    # TensorRT-LLM's checks of a request's options.
+    r"assertion failed: (mMaxNewTokens|\w+\.value\(\)) [<>]|does not support with beam search",
 )
 # What Triton's Python backend and TensorRT-LLM's C++ put after a message.
 _STACK = re.compile(r"\s+At:\n.*| \(\S+\.(?:cpp|cu|h):\d+\).*", re.DOTALL)

@@ -9,6 +9,7 @@ from pathlib import Path
 import click
 
 from gateway.access.keys import revocations
+from gateway.backends.triton.token_ids import why_steps_are_needed
 from gateway.cli.live import check_live
 from gateway.cli.report import Finding, api_names, special_markers, template_source
 from gateway.config.schema import Config
@@ -135,6 +136,10 @@ def _traps(model: Model, known: Capabilities) -> Iterator[Finding]:
             yield "warning", f"{trap} to prompts."
     if engine.protocol == "triton" and model.tokenizer is None and not _reports_counts(known):
         yield "warning", "Triton reports no token counts here, so usage needs a `tokenizer`."
+    may_take_ids = known.steps and known.steps.core and model.config.triton.token_ids
+    if may_take_ids and (reason := why_steps_are_needed(known, model.files)):
+        trap = f"The model {known.model!r} gets text, not token ids: {reason}."
+        yield "warning", f"{trap} Answers may not stream. `triton.token_ids: false` accepts that."
     decodes_here = engine.protocol == "triton" and "token_ids" in chat.handles
     if (
         renders

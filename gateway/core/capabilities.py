@@ -10,6 +10,8 @@ from gateway.core.parameters import Json
 
 @dataclass(frozen=True, slots=True)
 class Tensor:
+    """The type and shape of a Triton model's input or output."""
+
     datatype: str
     shape: tuple[int, ...]
 
@@ -27,6 +29,8 @@ class ServedTemplate:
 class TensorRTSteps:
     """The steps of a TensorRT-LLM ensemble or BLS model, which turn text into ids and back."""
 
+    # Each step's configuration, by its name, to notice when one is loaded anew.
+    configs: Mapping[str, Json | None] = field(default_factory=dict, repr=False)
     # The model that generates, in token ids, and the version of it that the ensemble names.
     core: "Capabilities | None" = None
     core_version: str = ""

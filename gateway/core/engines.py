@@ -120,6 +120,8 @@ class Engine:
     template_test: str | None = None
     # Whether its model is made of other models on the server, which are probed too.
     has_steps: bool = False
+    # If it lists all these, they are the steps of its `ensemble`, and take no requests.
+    listed_steps: frozenset[str] = frozenset()
     # Whether it refuses a model name that it does not list.
     checks_model: bool = False
     # Names that it gives to any model, which therefore say nothing of the model.
@@ -144,6 +146,12 @@ class Engine:
     values: Mapping[str, Mapping[object, object]] = field(default_factory=dict)
     # Whether it takes `max_tokens: -1` for no limit, and `false` or pairs in `logit_bias`.
     takes_llama_values: bool = False
+    # Whether it generates even for a limit of 0.
+    ignores_zero_limit: bool = False
+    # Whether it takes the schema `{}` for no constraint, and not for any JSON.
+    ignores_empty_schema: bool = False
+    # Whether it cuts a prompt down to its context without saying so.
+    truncates_silently: bool = False
     # The most stop strings that it takes, as a list. The gateway enforces the others.
     max_stops: int | None = None
     # Whether a stop string stays in the text, so that the gateway must cut it off on chat too.
@@ -306,6 +314,8 @@ ENGINES: dict[str, Engine] = {
         ignores=_VLLM_AND_SGLANG_ONLY,
         renames={"repetition_penalty": "repeat_penalty"},
         takes_llama_values=True,
+        ignores_zero_limit=True,
+        ignores_empty_schema=True,
         repeats_prefill=True,
         continuation=Continuation(reasoning="open", prompt_page="/apply-template"),
         needs_tool_type=True,
@@ -329,6 +339,8 @@ ENGINES: dict[str, Engine] = {
         renames={"max_completion_tokens": "max_tokens"},
         values={"reasoning_effort": {"minimal": "low", "xhigh": "high", "max": "high"}},
         takes_llama_values=True,
+        ignores_zero_limit=True,
+        truncates_silently=True,
         ignores_choice_none=True,
         completions_ignores=frozenset({"logprobs"}),
         raw=False,
@@ -371,6 +383,7 @@ ENGINES: dict[str, Engine] = {
         owner="Triton Inference Server",
         health="/health/ready",
         apis=_BOTH_ROUTES,
+        listed_steps=frozenset({"preprocessing", "tensorrt_llm", "postprocessing"}),
         checks_model=True,
         placeholder_names=_TRITON_NAMES,
         ignores=KNOWN - _TRITON_FRONTEND_TAKES,

@@ -4,7 +4,7 @@ Tokenising is dear, so tokens are counted only when the size in bytes leaves the
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gateway.backends.screening import refusal
 from gateway.chat.guiding import Demands
@@ -192,3 +192,5 @@ def _truncate(
         n: value for n, value in outgoing.fields.items() if n != "truncate_prompt_tokens"
     }
     outgoing.fields["prompt"] = prompts[0] if len(prompts) == 1 else prompts
+    if (chat := prepared.chat) and chat.templating.opens_turn_at == len(chat.text):
+        outgoing.templating = replace(chat.templating, opens_turn_at=len(prompts[0]))

@@ -28,6 +28,8 @@ class Agreement:
         # Each replica's stand-in. It counts while the replica is down, too.
         self._stand_ins: dict[tuple[str, str], str] = {}
         self._has_stand_ins = False
+        # The same, but with placeholders too, and never forgotten.
+        self._last_held: dict[tuple[str, str], str] = {}
         # The model that has answered for each name.
         self._agreed: dict[str, str] = {}
         self._changed: dict[str, str] = {}
@@ -79,7 +81,15 @@ class Agreement:
             engine = self._matches.get((name, peer.config.url))
             if engine and _is_comparable(found, engine):
                 raise WrongModel(f"The server holds {found.listed_as}, but not {name}. {_ADVICE}")
-        if found.listed_as in found.traits.placeholder_names or not replica.weight:
+        placeholders = found.traits.placeholder_names
+        before = self._last_held.get((name, replica.name), found.listed_as)
+        self._last_held[name, replica.name] = found.listed_as
+        if before != found.listed_as and not placeholders.isdisjoint((before, found.listed_as)):
+            logger.warning(
+                "%s now answers for '%s' with %s, no longer with %s.",
+                *(replica.name, self._pool_name, found.listed_as, before),
+            )
+        if found.listed_as in placeholders or not replica.weight:
             return True
         held = self._stand_ins[name, replica.name] = found.listed_as.removesuffix(":latest")
         votes = {peer: vote for peer in peers if (vote := self._stand_ins.get((name, peer.name)))}

@@ -245,6 +245,28 @@ async def test_a_triton_model_that_was_loaded_anew_is_described_anew(prober):
     assert not (await probe.check(known)).decoupled
 
 
+@pytest.mark.parametrize(
+    ("others", "models"),
+    [
+        (["preprocessing", "postprocessing", "ensemble"], ["ensemble"]),
+        (
+            ["tensorrt_llm_bls", "preprocessing", "postprocessing", "ensemble"],
+            ["tensorrt_llm_bls", "ensemble"],
+        ),
+        ([], ["tensorrt_llm"]),  # The LLM API model has the core's name.
+    ],
+)
+async def test_tritons_openai_frontend_lists_steps_that_are_not_models(
+    prober, network, others, models
+):
+    server = TritonOpenAI("tensorrt_llm")
+    [entry] = server.listing()
+    server.listing = lambda: [entry, *(entry | {"id": name} for name in others)]
+
+    assert (await prober(server).identify()).model == models[-1]
+    assert await held_models(network, Endpoint(server.url), 30) == models
+
+
 async def test_the_steps_of_a_bls_model_are_not_models(stage, network):
     server = stage.start(TritonTensorRT())
     server.unloaded = {"ensemble"}

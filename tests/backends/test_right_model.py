@@ -104,6 +104,32 @@ def test_the_only_model_changes_once_all_agree_and_leaves_the_cache_behind(stage
     wait_for(lambda: "is now answered by new, no longer by old" in gateway.output)
 
 
+def test_a_stand_in_that_triton_has_unloaded_is_not_replaced_by_another_model(stage):
+    replica = holding(TritonVllm, "first")
+    replica.index = lambda: [
+        {"name": name, "state": "READY" if name == replica.model else "UNAVAILABLE"}
+        for name in ("first", "second")
+    ]
+    gateway = serve(stage, replica)
+    assert answers(gateway) == {"first"}
+
+    replica.model = "second"
+    wait_for(lambda: "first is not loaded" in gateway.http.get("/admin/status").text)
+    assert ask(gateway, "completions", "m").status == 503
+    replica.model = "first"
+    wait_for(lambda: states(gateway) == ["healthy"])
+
+
+def test_a_change_from_a_name_that_says_nothing_is_logged_too(stage):
+    replica = holding(TritonVllm, "vllm_model")
+    gateway = serve(stage, replica)
+    assert answers(gateway, temperature=0) == {"vllm_model"}
+    replica.model = "new"
+    wait_for(lambda: "with new, no longer with vllm_model" in gateway.output)
+    wait_for(lambda: states(gateway) == ["healthy"])
+    assert answers(gateway, temperature=0) == {"new"}
+
+
 def test_an_sglang_that_says_it_is_not_ready_is_draining(stage):
     leaving = SGLang()
     gateway = serve(stage, leaving, SGLang())

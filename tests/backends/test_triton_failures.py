@@ -4,7 +4,13 @@ import orjson
 import pytest
 
 from gateway.backends.failures import triton_failure
-from gateway.core.errors import ContextOverflow, InvalidRequest, ReplicaError, Unsupported
+from gateway.core.errors import (
+    ContextOverflow,
+    InvalidRequest,
+    ReplicaError,
+    UnreadableAttachment,
+    Unsupported,
+)
 
 TRACEBACK = (
     "Traceback (most recent call last):\n"
@@ -24,13 +30,16 @@ def failure(message):
         ("Cannot request more than 5 logprobs.", InvalidRequest),
         ("allowed_token_ids contains out-of-vocab token id", InvalidRequest),
         ("cannot identify image file <_io.BytesIO object>", InvalidRequest),
-        ("qwen is not a multimodal model", InvalidRequest),
+        ("qwen is not a multimodal model", UnreadableAttachment),
         ("'NoneType' object has no attribute 'lora_name'", InvalidRequest),
         (
             "Request is specified with GuidedDecodingParams, but GuidedDecoder is not setup.",
             Unsupported,
         ),
         ("EngineCore encountered an issue. See stack trace (above).", ReplicaError),
+        ("[TensorRT-LLM][ERROR] Assertion failed: mMaxNewTokens > 0", InvalidRequest),
+        ("Assertion failed: repetitionPenalty.value() > 0.f", InvalidRequest),
+        ("Assertion failed: mNumFreeBlocks > 0", ReplicaError),
         ("Engine loop is not running.", ReplicaError),
     ],
 )

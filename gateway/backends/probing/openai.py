@@ -28,8 +28,15 @@ class Listing:
 
     @property
     def models(self) -> list[Json]:
-        """The entries that are not LoRA adapters."""
-        return [entry for entry in self.entries if not entry.get("parent")]
+        """The entries that are neither LoRA adapters nor steps."""
+        steps = self.steps
+        return [each for each in self.entries if not each.get("parent") and each["id"] not in steps]
+
+    @property
+    def steps(self) -> frozenset[str]:
+        """The names that stand for the steps of an ensemble."""
+        steps = ENGINES[_engine_by_owner(self) or UNKNOWN_ENGINE].listed_steps
+        return steps if steps <= {entry["id"] for entry in self.entries} else frozenset()
 
 
 async def find_listing(asker: Asker) -> Listing | None:
@@ -238,6 +245,8 @@ def _adapter_name(entry: Json, engine: Engine) -> str:
 def _only_model(listing: Listing) -> Json | None:
     """vLLM lists one model under each of its names, with the same `root`."""
     models = listing.models
+    if listing.steps:  # A BLS model beside the ensemble runs the same steps.
+        models = [entry for entry in models if entry["id"] == "ensemble"] or models
     return models[0] if len({entry.get("root") or entry["id"] for entry in models}) == 1 else None
 
 

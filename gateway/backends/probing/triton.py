@@ -54,7 +54,8 @@ async def find_steps(
     before = _find(steps, "QUERY", "preprocessing")
     after = _find(steps, "TOKENS_BATCH", "postprocessing")
     cores = [step for step in steps if takes_token_ids(models[step["model_name"]].inputs)]
-    found = TensorRTSteps(passes_id=is_ensemble)
+    configs = {name: model.config for name, model in models.items()}
+    found = TensorRTSteps(configs, passes_id=is_ensemble)
     if len(cores) == 1:
         found = replace(found, core=models[cores[0]["model_name"]], core_version=_version(cores[0]))
     if before is None or after is None:
@@ -183,8 +184,16 @@ async def check(asker: Asker, known: Capabilities) -> bool:
     if metadata is None:
         raise WrongModel(f"The server no longer holds the model {known.model}.")
     config = await asker.optional(f"{path}/config") or known.config
-    is_same = (metadata, config) == (known.metadata, known.config)
-    return is_same and not (known.steps and known.steps.incomplete)
+    if (metadata, config) != (known.metadata, known.config):
+        return False
+    return known.steps is None or await _are_unchanged(asker, known.steps)
+
+
+async def _are_unchanged(asker: Asker, steps: TensorRTSteps) -> bool:
+    for name, config in steps.configs.items():
+        if config != (await asker.optional(f"{model_path(name)}/config") or config):
+            return False
+    return not steps.incomplete
 
 
 async def _index(asker: Asker) -> list[Json] | None:
@@ -208,6 +217,11 @@ async def _only_model(asker: Asker, index: list[Json], wanted: Wanted) -> str:
     held = await _ready_models(asker, index)
     if wanted.stand_in in held:
         return wanted.stand_in
+    states = [entry.get("state") for entry in index if entry["name"] == wanted.stand_in]
+    if states and "READY" not in states:
+        raise WrongModel(
+            f"The model {wanted.stand_in} is not loaded. Set `model` to serve {name} with another."
+        )
     only = held[0] if len(held) == 1 else "ensemble" if "ensemble" in held else None
     if wanted.name_is_set or only is None:
         raise WrongModel(

@@ -141,13 +141,13 @@ class Dialect:
 
 def _guide(job: BackendRequest) -> tuple[str, Json] | None:
     """The field that constrains the output, and its constraint as vLLM's `structured_outputs`."""
-    fields, guides = job.fields, []
+    fields = job.fields
     if fields.keys().isdisjoint(_GUIDES):
         return None
+    guides: list[tuple[str, Json]] = []
     if is_guided(fields):
         schema = json_schema(fields["response_format"], "response_format")
-        guide = {"json_object": True} if schema is None else {"json": schema}
-        guides.append(("response_format", guide))
+        guides.append(("response_format", {"json": schema or {}}))
     for name in _GUIDES[1:]:
         if value := fields.get(name):
             kind = name.removeprefix("guided_")
@@ -155,7 +155,12 @@ def _guide(job: BackendRequest) -> tuple[str, Json] | None:
     if len(guides) > 1:
         first, second = guides[0][0], guides[1][0]
         raise InvalidRequest(f"'{first}' and '{second}' cannot be used together.", param=second)
-    return guides[0] if guides else None
+    if not guides:
+        return None
+    name, guide = guides[0]
+    if guide.get("json") == {}:  # Any JSON fits, but engines take an empty schema for none.
+        guide = {k: v for k, v in guide.items() if k != "json"} | {"json_object": True}
+    return name, guide
 
 
 def _same(*names: str, prefix: str = "") -> dict[str, tuple[str, ...]]:
@@ -166,8 +171,10 @@ _COMMON = ("max_tokens", "temperature", "top_p", "top_k", "presence_penalty", "f
 
 
 class _TensorRT(Dialect):
+    """What all of TensorRT-LLM's models have in common."""
+
     def options(self, job: BackendRequest) -> Json:
-        """It decodes greedily, whatever the temperature, unless it gets `top_k` or `top_p`."""
+        """Its `top_k` and `top_p`, and not the temperature, decide whether it samples."""
         options, fields = super().options(job), job.fields
         top_k, top_p = self.input_for("top_k", job), self.input_for("top_p", job)
         if top_k and top_p and fields.get("top_p") == 0:
@@ -175,6 +182,8 @@ class _TensorRT(Dialect):
             options[top_k] = 1
         elif top_p and _samples(job):
             options.setdefault(top_p, 1.0)
+        elif top_k and top_p in options and fields.get("temperature") == 0:
+            options[top_k] = 1  # With `top_p` alone, it would sample at temperature 1.
         return options
 
 

@@ -78,7 +78,7 @@ class TensorRTCore(TensorRTEnsemble):
     def prompt(self, job: BackendRequest, stream: bool) -> Json:
         ids, fields = self._prompt_ids(job), job.fields
         inputs: Json = {"input_ids": ids.tolist(), "input_lengths": len(ids)}
-        ends = [] if fields.get("ignore_eos") else self._model_end_ids(job)
+        ends = self._end_ids(job)
         if ends:
             inputs["end_id"] = ends[0]
         stops = [[token_id] for token_id in (*ends[1:], *(fields.get("stop_token_ids") or ()))]
@@ -99,8 +99,7 @@ class TensorRTCore(TensorRTEnsemble):
             skip_special_tokens=self._skips_special(job), continues=not opens_turn
         )
         ends: dict[int, int | None] = {n: n for n in fields.get("stop_token_ids") or ()}
-        if not fields.get("ignore_eos"):
-            ends |= dict.fromkeys(self._model_end_ids(job))
+        ends |= dict.fromkeys(self._end_ids(job))
         echoes = not (stream or self.can_turn_echo_off) and not is_on(
             self.capabilities.parameters, self.echo_switch, default=False
         )
@@ -110,6 +109,14 @@ class TensorRTCore(TensorRTEnsemble):
     def _tokenizer(self) -> Tokenizer:
         assert self.vocabulary and self.vocabulary.tokenizer
         return self.vocabulary.tokenizer
+
+    def _end_ids(self, job: BackendRequest) -> list[int]:
+        """The tokens that end this answer. The first is the engine's `end_id`."""
+        ids = [] if job.fields.get("ignore_eos") else self._model_end_ids(job)
+        if type(given := job.fields.get("end_id")) is not int:
+            return ids
+        # It replaces the model's, as it does in the ensemble. A chat still ends with its turn.
+        return [given, *ids] if job.templating else [given]
 
     def _model_end_ids(self, job: BackendRequest) -> list[int]:
         assert self.vocabulary
@@ -159,19 +166,31 @@ def core_behind(
     known: Capabilities, config: TritonConfig, vocabulary: Vocabulary | None
 ) -> TensorRTCore | None:
     """The core of an ensemble or BLS model, if the gateway can do the work of the other steps."""
-    steps, tokenizer = known.steps, vocabulary.tokenizer if vocabulary else None
-    if not (config.token_ids and tokenizer and steps and steps.stock and steps.core):
+    steps = known.steps
+    if not (config.token_ids and steps and steps.core) or why_steps_are_needed(known, vocabulary):
         return None
+    core = replace(steps.core, adds_bos=known.adds_bos, parameters=known.parameters, steps=steps)
+    return TensorRTCore(core, config, vocabulary)
+
+
+def why_steps_are_needed(known: Capabilities, vocabulary: Vocabulary | None) -> str | None:
+    """Why the gateway cannot do the work of the steps around a core model; None if it can."""
+    steps, tokenizer = known.steps, vocabulary.tokenizer if vocabulary else None
+    if not (steps and steps.stock):
+        return "its steps are not NVIDIA's usual three"
+    if tokenizer is None:
+        return "it has no `tokenizer` with a tokenizer.json"
+    if steps.sample_ids is None:
+        return "its preprocessing did not answer"
     ids = tokenizer.encode(steps.sample, known.adds_bos is not False)
     if tuple(ids) != steps.sample_ids:
-        return None
+        return "its preprocessing gives other ids than `tokenizer`, which may be another model's"
     if steps.sample_decoded is not None:
         skips = is_on(known.parameters, "skip_special_tokens", default=True)
         # transformers may tidy the spaces around punctuation and special tokens.
         if "".join(tokenizer.decode(ids, skips).split()) != "".join(steps.sample_decoded.split()):
-            return None
-    core = replace(steps.core, adds_bos=known.adds_bos, parameters=known.parameters, steps=steps)
-    return TensorRTCore(core, config, vocabulary)
+            return "its postprocessing gives other text than `tokenizer`"
+    return None
 
 
 def _word_list(words: list[list[int]]) -> list[int]:

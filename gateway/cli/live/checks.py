@@ -185,8 +185,7 @@ async def _one_bos(subject: Subject, baseline: _Baseline) -> Finding:
     if surplus is None:
         if subject.model.tokenizer is None:
             return _NEEDS_TOKENIZER
-        takes_ids = subject.backend and "token_ids" in subject.backend.handles
-        if takes_ids and subject.known.traits.protocol == "triton":
+        if subject.sends_ids:
             return "ok", "The gateway sends the prompt's token ids itself."
         return "skipped", "There are not two counts of the prompt to compare."
     if surplus == 0:
@@ -389,6 +388,9 @@ async def _leaving(subject: Subject, baseline: _Baseline) -> Finding:
     known = subject.known
     if known.traits.protocol == "triton" and not known.decoupled:
         return "warning", "The model cannot stream, so it runs to the end. Deploy it decoupled."
+    if known.steps and not known.steps.passes_id and not subject.sends_ids:
+        advice = f"{_decoding_advice(subject).removesuffix('.')}, or use the ensemble."
+        return "warning", f"A BLS model that gets text runs to the end. {advice}"
     before = await subject.load()
     limit = min(_LONG_LIMIT, (subject.model.context_length([known]) or 2 * _LONG_LIMIT) // 2)
     if not await subject.leave("Count from 1 to 500: 1, 2, 3,", limit):

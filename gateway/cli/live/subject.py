@@ -102,6 +102,9 @@ class Subject:
         # Whether the gateway writes the prompt. Without any template, only raw prompts work.
         self.renders = self.backend is not None and self.backend.kind == "completion"
         self.chats = not self.renders or self.model.prompter is not None
+        # Whether the gateway tokenises and decodes too, for TensorRT-LLM's core model.
+        takes_ids = self.backend is not None and "token_ids" in self.backend.handles
+        self.sends_ids = takes_ids and known.traits.protocol == "triton"
         self._runtime = runtime
         self._prober = ReplicaProber(
             runtime.transport, self.model.name, self.model.config, replica.endpoint, replica.config

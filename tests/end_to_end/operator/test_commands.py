@@ -8,8 +8,15 @@ from tests.support.asking import HI, chat, content
 from tests.support.ports import free_port
 from tests.support.process import ROOT, Gateway, run_command, wait_for
 from tests.support.redis import RedisServer
-from tests.support.replicas import LlamaCpp, Ollama, TritonEnsemble, TritonVllm, Vllm
-from tests.support.tokenizer import SPECIAL_IDS, tokenizer_json
+from tests.support.replicas import (
+    LlamaCpp,
+    Ollama,
+    TritonEnsemble,
+    TritonTensorRT,
+    TritonVllm,
+    Vllm,
+)
+from tests.support.tokenizer import SPECIAL_IDS, sentencepiece_json, tokenizer_json
 
 
 @pytest.fixture
@@ -155,6 +162,39 @@ def test_check_warns_of_markers_that_would_be_stripped(run, stage):
         result = run("check", config=one_model(replica.url, tokenizer=tokenizer))
         assert "Tool format: hermes" in result.output
         assert ("skip_special_tokens" in result.output) == warned
+
+
+def test_check_warns_of_answers_with_markup_that_cannot_be_read(run, stage):
+    template = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+        "{% if m.reasoning_content %}<why>{{ m.reasoning_content }}</why>{% endif %}<|im_end|>"
+        "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    config = one_model(Vllm().url, tokenizer=stage.tokenizer(template=template))
+    result = run("check", "--offline", config=config)
+    [warning] = (line for line in result.output.splitlines() if line.startswith("  warning"))
+    assert "cannot read, such as <why>" in warning
+    assert result.returncode == 0
+
+
+def test_check_says_why_an_ensemble_gets_no_token_ids(run, stage):
+    tokenizer = stage.tokenizer()
+    cases = {
+        "sound": (TritonTensorRT(), {}),
+        "off": (TritonTensorRT(sentencepiece_json()), {"triton": {"token_ids": False}}),
+        "other ids than `tokenizer`": (TritonTensorRT(sentencepiece_json()), {}),
+        "other text than `tokenizer`": (TritonTensorRT(rewrite=str.upper), {}),
+        "not NVIDIA's": (TritonTensorRT(extra_steps=["guard"]), {}),
+        "tokenizer.json": (TritonTensorRT(), {"tokenizer": None}),
+    }
+    models = {
+        name: {"backends": [stage.start(replica).url], "tokenizer": tokenizer, **settings}
+        for name, (replica, settings) in cases.items()
+    }
+    sections = run("check", config={"models": models}).stdout.split("\nModel ")[1:]
+    found = dict(section.split("\n", 1) for section in sections)
+    assert "token ids" not in found.pop("sound") + found.pop("off")
+    assert [reason in findings for reason, findings in found.items()] == [True] * 4, found
 
 
 def test_explain_shows_the_request_that_is_then_sent(run, stage):

@@ -16,6 +16,7 @@ from tests.support.replicas import (
     Response,
     Tei,
     TritonLlmApi,
+    TritonTensorRT,
     TritonVllm,
     Vllm,
 )
@@ -28,7 +29,8 @@ def playing(replica, *, whole=SAMPLE, streamed=None, turn=("Paris",), call=None,
     """Makes the replica answer the check's questions as a good model would, but for these."""
 
     def answer(request):
-        asked = request.body.decode()
+        ids = request.json.get("input_ids")
+        asked = replica.tokenizer.decode(ids) if ids else request.body.decode()
         if "Count from" in asked:
             return ["4", ",", " 5", ",", HANG]
         if "weather" in asked:
@@ -138,6 +140,19 @@ def test_sound_replicas_pass_and_a_weak_model_gets_only_warnings(stage, tmp_path
     assert {"warning"} <= levels(tables["weak"][0]) <= {"ok", "warning", "skipped"}
     assert tables["unguided"][0]["guided output"][0] == "warning"
     assert status == 0, tables
+
+
+def test_tensorrt_passes_in_token_ids_and_bls_in_text_is_known_to_run_on(stage, tmp_path):
+    settings = {"guided_decoding_backend": "xgrammar", "accumulate_tokens": "true"}
+    replica = playing(TritonTensorRT(settings=settings), call=[f"<tool_call>{CALL}</tool_call>"])
+    other = playing(TritonTensorRT(settings=settings))
+    bls = {"model": "tensorrt_llm_bls"}
+    models = {"ids": ([replica], bls), "text": ([other], bls | {"triton": {"token_ids": False}})}
+    status, tables = check(stage, tmp_path, models)
+
+    assert (status, tables["ids"][0]["client leaves"][0]) == (0, "ok"), tables
+    level, text = tables["text"][0]["client leaves"]
+    assert (level, "`triton.token_ids`" in text) == ("warning", True)
 
 
 @pytest.fixture(scope="module")

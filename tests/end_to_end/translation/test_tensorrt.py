@@ -13,6 +13,7 @@ from tests.support.tokenizer import BOS, CHATML, SPECIAL_IDS, TURN_END, sentence
 BOS_ID, END_ID = SPECIAL_IDS[BOS], SPECIAL_IDS[TURN_END]
 TEXT = "The quick 猫😀 fox"
 OFF = {"token_ids": False}
+ANY_JSON = {"name": "any", "schema": {}}
 
 
 def llama(server=None, **settings):
@@ -110,6 +111,12 @@ def test_text_that_continues_keeps_its_first_space(gateway, replicas, stream):
     assert ask(gateway, "chat", "ensemble", stream, **options).text == " brown fox"
 
 
+def test_the_answer_to_a_truncated_chat_begins_without_a_space(gateway, replicas):
+    replicas["ensemble"].script("The fox")
+    assert ask(gateway, "chat", "ensemble", truncate_prompt_tokens=12).text == "The fox"
+    assert len(replicas["ensemble"].last.prompts[0]) == 12
+
+
 def test_a_stream_is_resumed_in_the_middle_of_a_character(gateway, pools):
     quick, cat = 261, "猫".encode()
 
@@ -140,6 +147,12 @@ def test_limits_and_stops(gateway, replicas, model, front, stream):
     assert outcome("The", BOS_ID, "fox", stop=[BOS]) == ("The", "stop")
     assert outcome("The", 33, "fox", stop_token_ids=[33]) == ("The", "stop")
     assert outcome("The", END_ID, "fox", ignore_eos=True) == ("The fox", "stop")
+
+
+@pytest.mark.parametrize(("end_id", "text"), [(-1, "The fox! end"), (33, "The fox")])
+def test_a_triton_clients_end_id_replaces_the_models(gateway, replicas, end_id, text):
+    replicas["ensemble"].script("The", END_ID, "fox", 33, "end")
+    assert ask(gateway, "triton", "ensemble", end_id=end_id).text.lstrip() == text
 
 
 def test_special_tokens_are_shown_only_on_request(gateway, replicas):
@@ -189,6 +202,8 @@ def test_the_core_needs_a_tokenizer(gateway):
     ("given", "kind", "guide"),
     [
         ({"response_format": {"type": "json_object"}}, "json", None),
+        ({"response_format": {"type": "json_schema", "json_schema": ANY_JSON}}, "json", None),
+        ({"structured_outputs": {"json": {}}}, "json", None),
         ({"guided_json": {"type": "object"}}, "json_schema", '{"type":"object"}'),
         ({"structured_outputs": {"regex": "a+"}}, "regex", "a+"),
         ({"guided_choice": ["a.b", "c"]}, "regex", r"a\.b|c"),
@@ -205,6 +220,18 @@ def test_guided_decoding_needs_its_backend(gateway, replicas, given, kind, guide
         refused = ask(gateway, "chat", model, **given)
         assert (refused.status, refused.param, replicas[model].requests) == (400, *given, [])
         assert "guided_decoding_backend" in refused.error
+
+
+def test_a_step_that_is_reloaded_with_other_settings_is_noticed(stage):
+    replica = stage.start(TritonTensorRT())
+    replica.always("{}")
+    model = {"backends": [replica.url], "tokenizer": stage.tokenizer()}
+    gateway = stage.gateway({"models": {"ensemble": model | {"health": {"interval": "0.1s"}}}})
+    json_mode = {"response_format": {"type": "json_object"}}
+    assert ask(gateway, "chat", "ensemble", **json_mode).status == 400
+
+    replica.settings["guided_decoding_backend"] = "xgrammar"
+    wait_for(lambda: ask(gateway, "chat", "ensemble", **json_mode).status == 200)
 
 
 @pytest.mark.parametrize("model", ["off", "whole", "bytes"])

@@ -120,6 +120,7 @@ def test_values_that_vllm_would_refuse_without_a_reason(gateway, replicas):
         ("chat", {"temperature": 0.7}, 1, None),
         ("chat", {"temperature": 0.7, "top_p": 0.5}, 0.5, None),
         ("chat", {"temperature": 0}, None, None),
+        ("chat", {"temperature": 0, "top_p": 0.9}, 0.9, 1),
         ("chat", {"top_p": 0, "top_k": 40}, None, 1),
         ("triton", {}, None, None),
         ("triton", {"temperature": 0.7}, 1, None),
