@@ -5,8 +5,8 @@ Each is used only for the requests and engines that need it, and none reads plai
 
 import orjson
 
-from gateway.core.errors import BrokenAnswer, Unsupported
-from gateway.core.events import Arguments, Event, Finish, Logprobs, Reasoning, Text, Usage
+from gateway.core.errors import BrokenAnswer, ContextOverflow, Unsupported
+from gateway.core.events import Arguments, Event, Extra, Finish, Logprobs, Reasoning, Text, Usage
 
 # What orjson says of half a document, and of two in a row.
 _NOT_ONE_VALUE = ("unexpected end of data", "unexpected content after document")
@@ -53,6 +53,38 @@ class AddedEcho:
                 passed.append(Text(event.choice, prompt))
             passed.append(event)
         return passed
+
+
+class ZeroLimit:
+    """Withholds the one token that was asked for in place of none."""
+
+    def feed(self, events: list[Event]) -> list[Event]:
+        """See `Stage.feed`."""
+        passed: list[Event] = []
+        for event in events:
+            if type(event) is Finish:
+                passed.append(Finish(event.choice, "length"))
+            elif type(event) is Usage:
+                passed.append(Usage(event.prompt_tokens, 0, event.details))
+            elif type(event) is Extra:
+                passed.append(event)
+        return passed
+
+
+class TruncatedPrompt:
+    """Rejects an answer whose prompt fills the whole context, which shows that it was cut."""
+
+    def __init__(self, context_length: int) -> None:
+        self._context_length = context_length
+
+    def feed(self, events: list[Event]) -> list[Event]:
+        """See `Stage.feed`."""
+        if any(type(e) is Usage and e.prompt_tokens >= self._context_length for e in events):
+            raise ContextOverflow(
+                f"This model's maximum context length is {self._context_length} tokens, and the "
+                "prompt leaves no room for an answer."
+            )
+        return events
 
 
 class PromptLogprobs:

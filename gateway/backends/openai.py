@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 
-from gateway.backends.answer_checks import DoubtfulFinish
+from gateway.backends.answer_checks import DoubtfulFinish, TruncatedPrompt, ZeroLimit
 from gateway.backends.documents import (
     WRONG_SHAPE,
     ChunkFastPath,
@@ -15,6 +15,7 @@ from gateway.backends.failures import engine_failure
 from gateway.backends.screening import drop_or_refuse, json_schema, refusal
 from gateway.core.backend import BackendRequest
 from gateway.core.capabilities import Capabilities
+from gateway.core.engines import Engine
 from gateway.core.errors import GatewayError, ReplicaError
 from gateway.core.events import (
     LOWEST_LOGPROB,
@@ -35,7 +36,7 @@ _ENVELOPE = ("id", "created", "system_fingerprint", "service_tier")
 _TOP = frozenset({*_ENVELOPE, "object", "model", "choices", "usage"})
 _CHOICE = frozenset({"index", "delta", "message", "text", "logprobs", "finish_reason"})
 _COUNTS = frozenset({"prompt_tokens", "completion_tokens", "total_tokens"})
-_REASONS = {"eos_token": "stop", "stop_sequence": "stop"}
+_REASONS = {"eos_token": "stop", "stop_sequence": "stop", "load": "stop"}
 _ABORTS = ("abort", "error", "server_interrupted")
 _GUIDED = frozenset({"guided_json", "guided_regex", "guided_choice", "guided_grammar"})
 
@@ -81,13 +82,14 @@ class OpenAIBackend:
             body = {name: value for name, value in body.items() if value is not None}
         if engine.max_stops and (stop := body.pop("stop", None)):
             body["stop"] = [stop] if isinstance(stop, str) else stop[: engine.max_stops]
-        if "schema" in (body.get("response_format") or ()) and not engine.unknown:
-            _spell_out_schema(body)
-        since = self.engine.structured_outputs_since
+        if engine.ignores_zero_limit and _limit(job.fields) == 0:
+            body.pop("max_completion_tokens", None)
+            body["max_tokens"] = 1
+        if body.get("response_format") and not engine.unknown:
+            _spell_out_schema(body, engine)
+        since = engine.structured_outputs_since
         if since and self.capabilities.version >= since:
-            for name in _GUIDED.intersection(body):
-                if (guide := body.pop(name)) is not None:
-                    body["structured_outputs"] = {name.removeprefix("guided_"): guide}
+            _rename_guides(body)
         if job.stream:
             # Usage is always asked for: the cache, the limits and the metrics need it.
             body["stream"] = True
@@ -101,12 +103,26 @@ class OpenAIBackend:
         return HttpRequest("POST", self.capabilities.root + path, dump(body))
 
 
-def _spell_out_schema(body: Json) -> None:
+def _limit(fields: Json) -> int | None:
+    limit: int | None = fields.get("max_completion_tokens")
+    return fields.get("max_tokens") if limit is None else limit
+
+
+def _rename_guides(body: Json) -> None:
+    for name in _GUIDED.intersection(body):
+        if (guide := body.pop(name)) is not None:
+            body["structured_outputs"] = {name.removeprefix("guided_"): guide}
+
+
+def _spell_out_schema(body: Json, engine: Engine) -> None:
     """Only llama.cpp reads a schema beside the type `json_object`."""
     given = body["response_format"]
     if given["type"] == "json_object" and (schema := json_schema(given, "response_format")):
         named = {"name": "answer", "schema": schema}
         body["response_format"] = {"type": "json_schema", "json_schema": named}
+    elif engine.ignores_empty_schema and (given.get("json_schema") or {}).get("schema") == {}:
+        named = given["json_schema"] | {"schema": {"type": "object"}}
+        body["response_format"] = given | {"json_schema": named}
 
 
 class OpenAIDecoder(ABC):
@@ -124,9 +140,13 @@ class OpenAIDecoder(ABC):
         self._backend = backend
         self._checks: list[Stage] = []
         self._finishes: DoubtfulFinish | None = None
-        if backend.engine.always_says_stop or job.fields.get("tools"):
-            limit = job.fields.get("max_completion_tokens") or job.fields.get("max_tokens")
-            self._finishes = DoubtfulFinish(limit, backend.engine.always_says_stop)
+        engine = backend.engine
+        if engine.truncates_silently and backend.capabilities.context_length:
+            self._checks.append(TruncatedPrompt(backend.capabilities.context_length))
+        if engine.ignores_zero_limit and _limit(job.fields) == 0:
+            self._checks.append(ZeroLimit())
+        if engine.always_says_stop or job.fields.get("tools"):
+            self._finishes = DoubtfulFinish(_limit(job.fields), engine.always_says_stop)
             self._checks.append(self._finishes)
 
     def add_check(self, check: Stage) -> None:

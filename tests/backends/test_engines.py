@@ -68,6 +68,7 @@ def replicas(module_stage):
         "ollama": Ollama("team/smol"),
         "thinker": Ollama(thinks=True),
         "slow": Ollama(load_time=4),
+        "narrow": Ollama(num_ctx=100),
         "sglang": SGLang(adapters=["sql", "art"], context=1000, reserved=4),
         "tgi": Tgi(),
         "trtllm": TrtllmServe(),
@@ -171,6 +172,31 @@ def test_a_schema_beside_json_object_is_kept(gateway, replicas, model, replica):
     ask(gateway, "chat", model, response_format={"type": "json_object", "schema": SCHEMA})
     sent = replicas[replica].last.json
     assert (sent.get("json_schema") or sent["response_format"]["json_schema"]["schema"]) == SCHEMA
+
+
+def test_an_empty_schema_still_guides_llama_cpp(gateway, replicas):
+    replicas["llama"].script("{}")
+    guide = {"type": "json_schema", "json_schema": {"name": "any", "schema": {}}}
+    assert ask(gateway, "chat", "llama", response_format=guide).text == "{}"
+    assert replicas["llama"].last.json["response_format"]["json_schema"]["schema"]
+
+
+@both_ways
+@pytest.mark.parametrize("model", ["llama", "ollama"])
+def test_a_limit_of_zero_gives_no_token(gateway, replicas, model, stream):
+    for name in ("max_tokens", "max_completion_tokens"):
+        answer = ask(gateway, "chat", model, stream, **{name: 0})
+        assert (answer.outcome, answer.usage[1]) == (("", "length"), 0)
+        assert replicas[model].last.json["max_tokens"] == 1
+    assert ask(gateway, "completions", model, stream, "Hi", max_tokens=0, echo=True).text == "Hi"
+
+
+@both_ways
+def test_a_prompt_that_ollama_has_cut_is_an_error(gateway, stream):
+    assert ask(gateway, "chat", "narrow", stream, "Hi").outcome == ("Hello world", "stop")
+    answer = ask(gateway, "chat", "narrow", stream, "x" * 200)
+    assert "maximum context length is 100" in answer.error
+    assert answer.status == (200 if stream else 400)
 
 
 @pytest.mark.parametrize(

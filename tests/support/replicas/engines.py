@@ -169,13 +169,18 @@ class Ollama(Generic):
     heeds_echo = False
     heeds_n = False
 
-    def __init__(self, model="smol", *, thinks=False, load_time=0, **settings):
+    def __init__(self, model="smol", *, thinks=False, load_time=0, num_ctx=None, **settings):
         super().__init__(model if ":" in model else f"{model}:latest", **settings)
         self.owner = ["library", *model.split("/")][-2]
         self.thinks, self.load_time, self.loaded = thinks, load_time, set()
+        self.num_ctx = num_ctx
         self.route("GET", "/health", self.not_found)
         self.route("GET", "/api/version", lambda _: {"version": "0.24.0"})
-        self.route("POST", "/api/show", lambda _: {"capabilities": ["thinking"] * self.thinks})
+        self.route("POST", "/api/show", self._show)
+
+    def _show(self, _):
+        parameters = f"num_ctx    {self.num_ctx}" if self.num_ctx else ""
+        return {"capabilities": ["thinking"] * self.thinks, "parameters": parameters}
 
     async def handle(self, request):
         if request.path.endswith("/completions") and "model" in request.json and not self.loaded:
@@ -184,7 +189,7 @@ class Ollama(Generic):
         return await super().handle(request)
 
     def limit(self, body, chat):
-        return body.get("max_tokens")
+        return body.get("max_tokens") or None
 
     def not_found(self, request):
         return Response(404, b"404 page not found", "text/plain")
@@ -193,9 +198,9 @@ class Ollama(Generic):
         return {"error": {"message": message, "type": "api_error", "param": None, "code": None}}
 
     def prompts(self, body, chat):
-        """The completions route applies the chat template too."""
+        """The completions route applies the chat template too. What does not fit is cut off."""
         messages = body["messages"] if chat else [{"role": "user", "content": body["prompt"]}]
-        return [tokenize(chatml(messages))]
+        return [tokenize(chatml(messages))[: self.num_ctx]]
 
     def objection(self, request, chat):
         name = request.json["model"]
