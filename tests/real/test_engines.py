@@ -1,4 +1,4 @@
-"""Real Ollama and llama.cpp's router behind the gateway, and `check --live` on llama.cpp."""
+"""Real Ollama and llama.cpp's router behind the gateway, and `check --live` on real servers."""
 
 import re
 
@@ -40,6 +40,11 @@ def test_ollama(stage, tmp_path):
         assert (answer.outcome, answer.usage[1]) == (("The capital of", "length"), 3)
         assert server.loaded() == {model}
 
+        assert ask(gateway, "chat", model, max_tokens=0).outcome == ("", "length")
+        assert ask(gateway, "completions", model, prompt="").outcome == ("", "stop")
+        too_long = ask(gateway, "chat", model, prompt="word " * CONTEXT_LENGTH, max_tokens=1)
+        assert (too_long.status, too_long.code) == (400, "context_length_exceeded")
+
         as_claude_code = {"thinking": {"type": "adaptive"}, "output_config": {"effort": "high"}}
         body = {"model": model, "max_tokens": 1, "messages": [user("Hi")], **as_claude_code}
         assert gateway.http.post("/v1/messages", json=body).status_code == 200
@@ -63,6 +68,10 @@ def test_llama_cpps_router(stage, tmp_path):
         answer = ask(gateway, "chat", model, tools=tools, max_tokens=1)
         assert answer.headers["x-gateway-dropped"] == "tools"  # Its template has no place for them.
         assert ask(gateway, "completions", model, logprobs=0, max_tokens=1).only.logprobs
+        assert ask(gateway, "completions", model, max_tokens=0).outcome == ("", "length")
+        guide = {"type": "json_schema", "json_schema": {"name": "any", "schema": {}}}
+        answer = ask(gateway, "chat", model, response_format=guide, max_tokens=3, **QUESTION)
+        assert answer.text.lstrip().startswith(("{", "```"))  # Its grammar allows a code fence.
         assert server.loaded() == {model}
 
 
@@ -77,3 +86,19 @@ def test_the_live_check_passes_a_weak_model_on_a_sound_server(llama_with_bos, tm
     assert result.returncode == 0, result.stdout
     passed = re.findall(r"^  ok +(\S.*?)  ", result.stdout, re.MULTILINE)
     assert {"spaces", "one BOS", "template", "usage", "guided output"} <= set(passed)
+
+
+@pytest.mark.parametrize("model", ["vllm", "vllm_old"])
+def test_the_live_check_passes_each_release_of_tritons_vllm_backend(
+    triton, smol_tokenizer, tmp_path, model
+):
+    sample = ("The", " quick", " brown", " fox", ":", " café", " 🦊")
+    # In the order of the check's questions. SmolLM2's template refuses the one with a tool.
+    for reply in (sample, sample, ["Paris"], sample, sample, ['{"k": "zx"}']):
+        triton.say(*reply)
+    triton.say(*[" 4"] * 99, delay=0.05)
+    result = check_live(tmp_path, triton, api="auto", model=model, tokenizer=smol_tokenizer)
+
+    assert result.returncode == 0, result.stdout
+    doubts = re.findall(r"^  (?:warning|skipped) +(\S.*?)  ", result.stdout, re.MULTILINE)
+    assert doubts == ["tool call"], result.stdout

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.real.triton import DEFAULT_TEXT, DEFAULT_TOKEN_COUNT
+from tests.real.triton import DEFAULT_TEXT
 from tests.real.triton_repository import LANGUAGE_MODELS
 from tests.support.answers import FRONTS, ask
 
@@ -43,8 +43,8 @@ def test_the_answer_arrives_once_and_without_the_prompt(gateway, triton, model, 
     "model", ["vllm", "trtllm", "trtllm_bls", "trtllm_unary", "ensemble_unary"]
 )
 def test_usage_is_the_models_own_where_it_reports_any(gateway, triton, model, stream):
-    answer = ask(gateway, "completions", model, stream, "Three words, uncounted")
-    assert answer.usage == (3, DEFAULT_TOKEN_COUNT)
+    triton.say("one two", " three four", prompt_tokens=77)
+    assert ask(gateway, "completions", model, stream).usage == (77, 2)
 
 
 @streamed_and_not

@@ -13,7 +13,6 @@ from tests.real.triton_repository import SOURCES, write_repository
 from tests.support.ports import free_port
 
 DEFAULT_TEXT = "Hello world é€😀!"
-DEFAULT_TOKEN_COUNT = 5
 
 
 @dataclass
@@ -21,18 +20,19 @@ class Triton:
     url: str
     folder: Path
 
-    def say(self, *tokens, delay=0, fail_after=None, die_after=None):
+    def say(self, *tokens, delay=0, fail_after=None, die_after=None, prompt_tokens=None):
         """Queues the answer to one request; a request that finds none gets `DEFAULT_TEXT`.
 
         Tokens are text or bytes, and those like `<|this|>` are special. A stop string matches a
         whole token. After `fail_after` tokens the model reports an error, and after `die_after`
-        its process is killed. The count of prompt tokens that it reports is the number of words.
+        its process is killed. It reports `prompt_tokens`, or else the count of SmolLM2's tokenizer.
         """
         reply = {
             "tokens": [(t.encode() if isinstance(t, str) else t).hex() for t in tokens],
             "delay": delay,
             "fail_after": fail_after,
             "die_after": die_after,
+            "prompt_tokens": prompt_tokens,
         }
         draft = self.folder / "replies" / f"{time.time_ns()}.draft"
         draft.write_text(json.dumps(reply))
@@ -76,6 +76,7 @@ def run_triton(folder, models):
         "PYTHONNOUSERSITE": "1",
         "OMP_NUM_THREADS": "1",
         "SCRIPT_FOLDER": str(folder),
+        "TOKENIZER_FILE": str(installed("models/smol/tokenizer.json")),
         "MINILM_FOLDER": str(installed("models/minilm")),
         "RERANKER_FOLDER": str(installed("models/reranker")),
     }

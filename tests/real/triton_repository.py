@@ -21,11 +21,13 @@ class Model:
     decoupled: bool = False
     parameters: dict = field(default_factory=dict)
     wraps: str | None = None  # Makes it a Triton ensemble with that model as its one step.
+    # Makes it an ensemble of these models. For each, the ensemble's names of its tensors.
+    steps: dict = field(default_factory=dict)
 
 
 _ASK_COUNTS = tensors("BOOL", "return_num_input_tokens", "return_num_output_tokens")
 
-_VLLM = Model(
+_OLD_VLLM = Model(
     inputs=tensors("STRING", "text_input"),
     optional=tensors("STRING", "sampling_parameters")
     | tensors("BOOL", "stream", "exclude_input_in_output", "return_finish_reason")
@@ -35,6 +37,8 @@ _VLLM = Model(
     | tensors("UINT32", "num_output_tokens", dims=[-1]),
     decoupled=True,
 )
+# From release 25.11 on.
+_VLLM = replace(_OLD_VLLM, optional=_OLD_VLLM.optional | tensors("STRING", "embedding_request"))
 _TRTLLM = Model(
     inputs=tensors("STRING", "text_input") | tensors("INT32", "max_tokens"),
     optional=tensors("STRING", "stop_words", "bad_words", dims=[-1])
@@ -91,6 +95,7 @@ LANGUAGE_MODELS = {
     "llmapi_unary": replace(_LLMAPI, decoupled=False),
 }
 MODELS = LANGUAGE_MODELS | {
+    "vllm_old": _OLD_VLLM,
     "trtllm_old": _OLD_TRTLLM,
     "minilm_tokens": Model(
         inputs=tensors("INT64", "input_ids", "attention_mask", dims=[-1]),
@@ -116,15 +121,63 @@ MODELS = LANGUAGE_MODELS | {
         max_batch_size=4,
     ),
 }
+_STEP = Model({}, {}, {}, source="tensorrt.py", max_batch_size=8)
+TENSORRT_MODELS = {
+    "preprocessing": replace(
+        _STEP,
+        inputs=tensors("STRING", "QUERY") | tensors("INT32", "REQUEST_OUTPUT_LEN"),
+        outputs=tensors("INT32", "INPUT_ID", dims=[-1])
+        | tensors("INT32", "REQUEST_INPUT_LEN", "REQUEST_OUTPUT_LEN"),
+    ),
+    "tensorrt_llm": replace(
+        _STEP,
+        inputs=tensors("INT32", "input_ids", dims=[-1])
+        | tensors("INT32", "input_lengths", "request_output_len"),
+        optional=tensors("INT32", "stop_words_list", "bad_words_list", dims=[2, -1])
+        | tensors("INT32", "end_id")
+        | tensors("BOOL", "streaming", "exclude_input_in_output"),
+        outputs=tensors("INT32", "output_ids", dims=[-1, -1])
+        | tensors("INT32", "sequence_length", dims=[-1]),
+        decoupled=True,
+    ),
+    "postprocessing": replace(
+        _STEP,
+        inputs=tensors("INT32", "TOKENS_BATCH", dims=[-1, -1])
+        | tensors("INT32", "SEQUENCE_LENGTH", dims=[-1]),
+        outputs=tensors("STRING", "OUTPUT", dims=[-1]),
+    ),
+    "stock": replace(
+        _STEP,
+        inputs=_TRTLLM.inputs,
+        optional=tensors("BOOL", "stream", "exclude_input_in_output"),
+        outputs=tensors("STRING", "text_output", dims=[-1]),
+        steps={
+            "preprocessing": (
+                {"QUERY": "text_input", "REQUEST_OUTPUT_LEN": "max_tokens"},
+                {"INPUT_ID": "ids", "REQUEST_INPUT_LEN": "length", "REQUEST_OUTPUT_LEN": "limit"},
+            ),
+            "tensorrt_llm": (
+                {"input_ids": "ids", "input_lengths": "length", "request_output_len": "limit"}
+                | {"streaming": "stream", "exclude_input_in_output": "exclude_input_in_output"},
+                {"output_ids": "beams", "sequence_length": "lengths"},
+            ),
+            "postprocessing": (
+                {"TOKENS_BATCH": "beams", "SEQUENCE_LENGTH": "lengths"},
+                {"OUTPUT": "text_output"},
+            ),
+        },
+    ),
+}
 
 
 def write_repository(folder, names):
     for name in names:
-        model = MODELS[name]
+        model = (MODELS | TENSORRT_MODELS)[name]
+        steps = _only_step(model) if model.wraps else model.steps
         (folder / name / "1").mkdir(parents=True)
-        if not model.wraps:
+        if not steps:
             shutil.copy(SOURCES / model.source, folder / name / "1/model.py")
-        lines = [*_interface(model), *(_ensemble(model) if model.wraps else _python(model))]
+        lines = [*_interface(model), *(_ensemble(steps) if steps else _python(model))]
         (folder / name / "config.pbtxt").write_text("\n".join(lines))
 
 
@@ -147,10 +200,17 @@ def _python(model):
         yield f'parameters {{ key: "{name}" value {{ string_value: "{value}" }} }}'
 
 
-def _ensemble(model):
-    yield 'platform: "ensemble"'
-    yield f'ensemble_scheduling {{ step {{ model_name: "{model.wraps}" model_version: -1'
-    for kind, names in (("input", model.inputs | model.optional), ("output", model.outputs)):
-        for name in names:
-            yield f'{kind}_map {{ key: "{name}" value: "{name}" }}'
-    yield "} }"
+def _only_step(model):
+    inputs = model.inputs | model.optional
+    return {model.wraps: [{name: name for name in names} for names in (inputs, model.outputs)]}
+
+
+def _ensemble(steps):
+    yield 'platform: "ensemble" ensemble_scheduling {'
+    for step, (inputs, outputs) in steps.items():
+        yield f'step {{ model_name: "{step}" model_version: -1'
+        for kind, names in (("input", inputs), ("output", outputs)):
+            for own, shared in names.items():
+                yield f'{kind}_map {{ key: "{own}" value: "{shared}" }}'
+        yield "}"
+    yield "}"

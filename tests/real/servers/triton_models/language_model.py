@@ -11,10 +11,12 @@ import signal
 import threading
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import triton_python_backend_utils as triton
+from tokenizers import Tokenizer
 
 DEFAULT_REPLY = {"tokens": [word.encode().hex() for word in ("Hello", " wor", "ld", " é€😀", "!")]}
 SPECIAL_TOKEN = re.compile(rb"<\|\w+\|>")
@@ -24,7 +26,7 @@ VLLM_OPTIONS = {
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "bad_words"),
     *("stop", "stop_token_ids", "include_stop_str_in_output", "ignore_eos", "allowed_token_ids"),
     *("skip_special_tokens", "spaces_between_special_tokens", "logprobs", "prompt_logprobs"),
-    *("structured_outputs", "lora_name"),
+    "lora_name",
 }
 
 
@@ -43,11 +45,11 @@ class Options:
     cumulative: bool = False
 
 
-def vllm_options(inputs, parameters):
+def vllm_options(inputs, parameters, guide_key):
     sampling = parameters
     if "sampling_parameters" in inputs:
         sampling = json.loads(inputs["sampling_parameters"])
-    if set(sampling) - VLLM_OPTIONS or None in sampling.values():
+    if set(sampling) - {*VLLM_OPTIONS, guide_key} or None in sampling.values():
         raise Failure("'NoneType' object has no attribute 'lora_name'")
     stream = inputs.get("stream", False)
     exclude = inputs.get("exclude_input_in_output", stream)
@@ -115,7 +117,11 @@ def generate(tokens, options):
 class TritonPythonModel:
     def initialize(self, args):
         config = json.loads(args["model_config"])
-        dialects = {"vllm": vllm_options, "trtllm": trtllm_options, "llmapi": llmapi_options}
+        # Release 25.11 renamed the key, and added this input.
+        is_recent = any(tensor["name"] == "embedding_request" for tensor in config["input"])
+        key = "structured_outputs" if is_recent else "guided_decoding"
+        vllm = partial(vllm_options, guide_key=key)
+        dialects = {"vllm": vllm, "trtllm": trtllm_options, "llmapi": llmapi_options}
         self.name = args["model_name"]
         self.read_options = dialects[self.name.split("_")[0]]
         self.accumulates = "accumulate_tokens" in config["parameters"]
@@ -125,6 +131,7 @@ class TritonPythonModel:
             for output in config["output"]
         }
         self.folder = Path(os.environ["SCRIPT_FOLDER"])
+        self.tokenizer = Tokenizer.from_file(os.environ["TOKENIZER_FILE"])
 
     def execute(self, requests):
         if not self.decoupled:
@@ -159,6 +166,10 @@ class TritonPythonModel:
             raise Failure("Streaming is only supported in decoupled mode.")
         reply = self.next_reply()
         tokens, reason = generate([bytes.fromhex(token) for token in reply["tokens"]], options)
+        prompt_tokens = reply.get("prompt_tokens") or len(
+            self.tokenizer.encode(inputs["text_input"])
+        )
+        respond = partial(self.response, inputs, prompt_tokens)
         # An echo is decoded from tokens, so it need not equal the prompt.
         text = SPECIAL_TOKEN.sub(b"", inputs["text_input"].encode()) if options.echo else b""
         for index, token in enumerate(tokens):
@@ -173,15 +184,15 @@ class TritonPythonModel:
             text += token
             if options.stream:
                 shown = text if options.cumulative or self.accumulates else token
-                yield self.response(inputs, shown, 1, reason if index == len(tokens) - 1 else None)
+                yield respond(shown, 1, reason if index == len(tokens) - 1 else None)
         if not options.stream:
-            yield self.response(inputs, text, len(tokens), reason)
+            yield respond(text, len(tokens), reason)
 
-    def response(self, inputs, text, count, reason):
+    def response(self, inputs, prompt_tokens, text, count, reason):
         optional = {
             "finish_reason": str(reason),
             "stop_reason": "None",
-            "num_input_tokens": len(inputs["text_input"].split()),
+            "num_input_tokens": prompt_tokens,
             "num_output_tokens": count,
         }
         outputs = {"text_output": text} | {
