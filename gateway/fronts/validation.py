@@ -218,8 +218,16 @@ _MAX_HALF_CHARACTERS = 1000
 _MAX_FIELDS = 10_000
 
 
-def decode_object(body: bytes, limits: Limits, decode: Callable[[Json], T]) -> T:
-    """What `decode` makes of a request's body."""
+def decode_object(
+    body: bytes,
+    limits: Limits,
+    decode: Callable[[Json], T],
+    diagnose: Callable[[Json], object] | None = None,
+) -> T:
+    """What `decode` makes of a request's body.
+
+    The start of a body with too many values goes to `diagnose`, or else `decode`, for its error.
+    """
     try:
         parsed = parse_object(body, limits)
     except TooManyValues as excess:
@@ -227,7 +235,7 @@ def decode_object(body: bytes, limits: Limits, decode: Callable[[Json], T]) -> T
         # A list of millions often holds the wrong things, and that is the more useful news.
         if type(partial) is dict and excess.param:
             try:
-                decode(partial)
+                (diagnose or decode)(partial)
             except InvalidRequest as mistake:
                 if (mistake.param or "").startswith(f"{excess.param}[0]"):
                     raise

@@ -22,7 +22,7 @@ _USUAL_PAGE, _MAX_PAGE = 20, 100
 
 
 async def _create(call: HttpCall) -> None:
-    body, store = await call.json(), _store(call)
+    body, store = await call.json(diagnose=decode_request), _store(call)
     request, toolbox, history = await _decode(call, body, store)
     if store is None or body.get("store") is False:
         return await generate(call, request, ResponsesEncoder(body, toolbox))
@@ -44,7 +44,7 @@ async def _create(call: HttpCall) -> None:
 
 
 async def _count(call: HttpCall) -> None:
-    body, store = await call.json(), _store(call)
+    body, store = await call.json(diagnose=decode_request), _store(call)
     body["model"] = implied_name(call, body.get("model"))
     request, _, _ = await _decode(call, body, store)
     done = await tokenize_request(call, request)

@@ -125,9 +125,10 @@ class HttpCall:
         self.size = len(body)
         return body
 
-    async def json(self) -> Json:
-        """The body as a JSON object."""
-        return await self.decoded(lambda body: body)
+    async def json(self, diagnose: Callable[[Json], object] | None = None) -> Json:
+        """The body as a JSON object. See `decode_object` for `diagnose`."""
+        limits = self.runtime.config.limits
+        return await self.parsed(lambda body: decode_object(body, limits, lambda it: it, diagnose))
 
     def decoded(self, decode: Callable[[Json], T]) -> Awaitable[T]:
         """What `decode` makes of the body's JSON."""
