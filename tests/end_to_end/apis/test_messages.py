@@ -48,7 +48,7 @@ def test_a_stop_sequence(message, replicas, model):
 
     assert answer.content[0].text == "one "
     # The other servers take the sequence out, and don't say that they met one.
-    tells = model in ("triton-vllm", "ensemble", "vllm")
+    tells = model in RAW or model == "vllm"
     ending = ("stop_sequence", "END") if tells else ("end_turn", None)
     assert (answer.stop_reason, answer.stop_sequence) == ending
 
@@ -87,6 +87,8 @@ def test_events_come_in_order(gateway, replicas, model):
 
 @pytest.mark.parametrize("model", ["vllm", "triton-vllm"])
 def test_structured_output(message, replicas, model):
+    if model in RAW:  # The model may reason, so its first step has no guide.
+        replicas[model].script(saying(reasoning="A capital."))
     replicas[model].script(saying('{"city": "Paris"}'))
 
     assert message(model, output_format=Place).parsed_output == Place(city="Paris")
