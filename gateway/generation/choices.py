@@ -188,9 +188,11 @@ class ChoiceGroup(UpstreamTask):
         "_attempt",
         "_held",
         "_n",
+        "_overran",
         "_owner",
         "_prepared",
         "_reported",
+        "_streams",
         "choices",
         "committed",
         "translation",
@@ -205,6 +207,8 @@ class ChoiceGroup(UpstreamTask):
         self.committed = choices[0].seen
         self._held: list[Event] = []
         self._reported: Usage | None = None
+        self._streams = False  # Whether the replica does, whatever the client asked for.
+        self._overran = False  # Whether its stream went on past a stop string of ours.
         self._prepared: PreparedRequest | None = None
 
     @property
@@ -418,6 +422,7 @@ class ChoiceGroup(UpstreamTask):
         encoded = await off_loop_if_heavy(partial(backend.encode, asked))
         reader = AnswerReader(backend, encoded, model.limits.max_event, self._take)
         interval = model.stream_interval if outgoing.stream else 0
+        self._streams = encoded.stream
         owes_token = encoded.stream and not for_evidence
         self._attempt.send(
             encoded.request, reader, stream=owes_token, interval=interval, cancel=encoded.cancel
@@ -453,6 +458,7 @@ class ChoiceGroup(UpstreamTask):
         choice = choices[position]
         if choice.finished:
             if type(event) is not Finish and self._all_stopped():
+                self._overran |= self._streams and type(event) is Text and bool(event.text)
                 self._attempt.stop(at_once=True)
             return []
         event.choice = choice.index
@@ -484,6 +490,8 @@ class ChoiceGroup(UpstreamTask):
     async def _conclude(self, outgoing: BackendRequest) -> None:
         """Settle the counts, and the finish reason where the replica gives none."""
         reported, events = self._reported, self._held
+        if self._overran and self.translation.model.tokenizer:
+            reported = None  # It is there only if it came in the same read, and counts too much.
         # A server that ignores `n` or a prompt list leaves choices untouched, for another group.
         answered = [choice for choice in self.choices if choice.seen] or self.choices[:1]
         if reported:

@@ -16,7 +16,7 @@ from tests.end_to_end.properties.fronts import (
     hear,
     request_in,
 )
-from tests.support.replicas import Call, Finish, Think
+from tests.support.replicas import HANG, Call, Finish, Raw, Think
 
 NO_STORE = {"cache-control": "no-store"}
 _QUESTIONS = itertools.count()
@@ -109,6 +109,17 @@ def test_whole_streamed_and_cached_are_equal_however_it_is_cut(
 
         if not stop and not saying.missing:
             check_against_what_was_said(first, saying, front, "messages" in replica.last.json)
+
+
+def test_usage_ends_at_a_stop_string_however_the_stream_is_read(gateway, replicas):
+    chunks = [{"choices": [{"index": 0, "text": text}]} for text in ("one ", "END", " two")]
+    chunks.append({"choices": [], "usage": {"prompt_tokens": 9, "completion_tokens": 99}})
+    events = [b"data: %b\n\n" % json.dumps(chunk).encode() for chunk in chunks]
+    path, body = request_in("chat", "completions-only", False, [("user", "Hi")], stop=["END"])
+    for first_read in (events, events[:3]):
+        replicas["completions-only"].script(Raw(b"".join(first_read)), HANG)
+        usage = gateway.http.post(path, json=body, headers=NO_STORE).json()["usage"]
+        assert usage["completion_tokens"] == len("one END")
 
 
 def check_against_what_was_said(heard, saying, front, on_chat_route):
