@@ -8,7 +8,7 @@ stored form, and a `store` keeps it, in the process or in `redis`. A generation 
 from pathlib import Path
 
 from gateway.cache.keys import Keys, model_tag
-from gateway.cache.model import CacheControl, InputKey, ModelCache
+from gateway.cache.model import USE_CACHE, CacheControl, InputKey, ModelCache
 from gateway.cache.redis import RedisStore
 from gateway.cache.shared import SharedGeneration
 from gateway.cache.store import MemoryStore
@@ -17,7 +17,7 @@ from gateway.config.models import ModelConfig
 from gateway.core.parameters import Json
 from gateway.shared.redis import RedisLink
 
-__all__ = ["Cache", "CacheControl", "InputKey", "ModelCache"]
+__all__ = ["USE_CACHE", "Cache", "CacheControl", "InputKey", "ModelCache"]
 
 
 class Cache:

@@ -57,12 +57,16 @@ class Keys:
 
     def covers(self, request: TextRequest) -> bool:
         """Whether the mode caches such a request."""
-        return self._mode == "always" or (self._mode != "off" and _is_deterministic(request.fields))
-
-    def for_text(self, request: TextRequest, scope: str, served: str, by_api: bool) -> str | None:
         fields = request.fields
-        if not self.covers(request):
-            return None
+        is_deterministic = fields.get("temperature") == 0 or fields.get("seed") not in _NO_SEED
+        return self._mode == "always" or (is_deterministic and self._mode != "off")
+
+    def for_text(self, request: TextRequest, scope: str, served: str, by_api: bool) -> str:
+        """The key of a request that it `covers`. `served` is the model's name on the replicas.
+
+        With `by_api`, clients of other APIs get other keys.
+        """
+        fields = request.fields
         if "max_completion_tokens" in fields and "max_tokens" not in fields:
             fields = dict(fields)
             fields["max_tokens"] = fields.pop("max_completion_tokens")
@@ -89,10 +93,6 @@ class Keys:
         except TypeError:  # Bytes, a lone surrogate or an integer beyond 64 bits.
             hashed = hashlib.sha256(self._settings + ascii(identity).encode()).digest()
         return f"{self._tag}:{hashed.hex()}"
-
-
-def _is_deterministic(fields: Json) -> bool:
-    return fields.get("temperature") == 0 or fields.get("seed") not in _NO_SEED
 
 
 def _whole(number: float) -> float:

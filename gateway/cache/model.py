@@ -10,7 +10,6 @@ from gateway.cache.store import Lookup, Store
 from gateway.core.access_log import AccessLog
 from gateway.core.errors import InvalidRequest
 from gateway.core.events import Sink
-from gateway.core.requests import TextRequest
 
 # A request waits for this many leaders in turn, so that failures cannot make a long line of them.
 _MAX_LEADERS = 2
@@ -57,24 +56,11 @@ class ModelCache:
         ttl: float,
         max_entry: int,
     ) -> None:
-        self._keys = keys
+        self.keys = keys
         self._store = store
         self._under_way = under_way
         self._ttl = ttl
         self._max_entry = max_entry
-
-    def covers(self, request: TextRequest) -> bool:
-        """Whether the mode caches such a request."""
-        return self._keys.covers(request)
-
-    def key(
-        self, request: TextRequest, scope: str, served: str = "", by_api: bool = False
-    ) -> str | None:
-        """None if the mode does not cache it. `served` is the model's name on the replicas.
-
-        With `by_api`, clients of other APIs get other keys.
-        """
-        return self._keys.for_text(request, scope, served, by_api)
 
     async def serve(
         self, key: str, log: AccessLog, sink: Sink, produce: Produce, control: CacheControl
@@ -99,7 +85,7 @@ class ModelCache:
 
     def input_key(self, scope: str, served: str, *parts: object) -> InputKey | None:
         """`parts` are the input and all else that shapes its result. None if the mode is off."""
-        text = self._keys.for_input(scope, served, parts)
+        text = self.keys.for_input(scope, served, parts)
         return None if text is None else InputKey(text)
 
     async def get_many(
@@ -188,7 +174,8 @@ async def _replay(entry: bytes, log: AccessLog, sink: Sink, waited: bool) -> boo
     events, dropped = answer
     log.cache = "coalesced" if waited else "hit"
     log.generation = None
-    log.note_dropped(dropped)
+    if dropped:
+        log.note_dropped(dropped)
     if log.stream:
         await replay(events, sink)
     else:

@@ -109,7 +109,8 @@ class MemoryStore:
         return Lookup(key, found[0], mark)
 
     def _mark(self, key: str) -> int:
-        self._follow_log()
+        if self._log is not None:
+            self._follow_log()
         return self._clears[""] + self._clears.get(key[:TAG_LENGTH], 0)
 
     def _follow_log(self) -> None:

@@ -151,10 +151,6 @@ class Reply:
     # The unknown fields, by API, place and choice, with what a stream sent in pieces joined.
     extras: dict[tuple[str, str, int], Json]
 
-    def extra(self, api: str, place: str, choice: int = 0) -> Json:
-        """The unknown fields of one place."""
-        return self.extras.get((api, place, choice)) or {}
-
 
 def merge_extra(merged: Json, extra: Extra) -> None:
     """Add an event's fields to those that came before it in the same place."""

@@ -194,8 +194,9 @@ class Footprint:
             # Later, when the request's own references to them have gone.
             asyncio.get_running_loop().call_later(0.01, self._free_slices)
             return
-        self.budget.free(self._held, self._key)
-        self._held = 0
+        if self._held:
+            self.budget.free(self._held, self._key)
+            self._held = 0
         if self._crowded:
             self._crowded = False
             self.budget.postpone_collections(-1)

@@ -126,7 +126,7 @@ class OpenAIEncoder(ABC):
     def logprobs(self, index: int, tokens: list[Json]) -> Json: ...
 
     def whole(self, reply: Reply) -> bytes:
-        extra, api = reply.extra, self.api
+        extra, api = reply.extras.get, self.api
         choices = []
         for choice in reply.choices:
             index, tokens = choice.index, choice.logprobs
@@ -134,16 +134,16 @@ class OpenAIEncoder(ABC):
             choices.append(
                 {
                     "index": index,
-                    **self.whole_choice(choice, extra(api, "message", index)),
+                    **self.whole_choice(choice, extra((api, "message", index), {})),
                     "logprobs": None if tokens is None else self.logprobs(index, tokens),
                     **finish_fields(choice.finish),
-                    **extra(api, "choice", index),
+                    **extra((api, "choice", index), {}),
                 }
             )
-        document = {**self._envelope, **extra(api, "envelope"), "choices": choices}
+        document = {**self._envelope, **extra((api, "envelope", 0), {}), "choices": choices}
         if reply.usage:
             document["usage"] = usage_object(reply.usage)
-        return dumps(document | extra(api, "top"))
+        return dumps(document | extra((api, "top", 0), {}))
 
     def feed(self, events: list[Event]) -> bytes:
         if self._live_usage:

@@ -217,7 +217,7 @@ class GenerateEncoder:
             outputs["finish_reason"] = reasons
         if self._switches.get("return_logprobs"):
             outputs["logprobs"] = logprobs
-        document: Json = self._identity | reply.extra("triton", "top")
+        document: Json = self._identity | reply.extras.get(("triton", "top", 0), {})
         for name, values in outputs.items():
             document[name] = values if self._choices > 1 else values[0]
         return orjson.dumps(document | self._counts(reply.usage))

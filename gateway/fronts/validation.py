@@ -174,16 +174,20 @@ def _path(value: Any, fault: ErrorDetails) -> list[str | int]:
     return path
 
 
+_COUNTED_FIELDS = frozenset({"tools", "n", "best_of", "stop"})
+
+
 def check_limits(request: TextRequest, limits: Limits) -> None:
     """Raise `InvalidRequest` if the request has too many of anything."""
     fields = request.fields
-    best_of = fields.get("best_of") or 1
-    choices = max(request.n, best_of) * request.prompt_count
     if request.kind == "chat":
         check_limit("messages", len(fields["messages"]), limits.messages, "messages")
+        if _COUNTED_FIELDS.isdisjoint(fields):
+            return
         if tools := fields.get("tools"):
             check_limit("tools", len(tools), limits.tools, "tools")
-    if choices > 1:
+    best_of = fields.get("best_of") or 1
+    if (choices := max(request.n, best_of) * request.prompt_count) > 1:
         param = "best_of" if best_of > request.n else "n" if request.n > 1 else "prompt"
         check_limit(param, choices, limits.choices, "choices")
         if request.fields.get("echo"):  # Each choice repeats its prompt in the answer.
@@ -246,7 +250,7 @@ def decode_object(
 def parse_object(body: bytes, limits: Limits) -> Json:
     """A request's body as a JSON object, or `InvalidRequest` with the cause."""
     try:
-        parsed = parse_value(body, limits)
+        parsed = _load(body, limits, _parse_exactly)
     except orjson.JSONDecodeError as error:
         if "surrogate" not in error.msg or not (parsed := _mended_history(body, limits)):
             raise InvalidRequest(

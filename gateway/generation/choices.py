@@ -9,7 +9,7 @@ from gateway.backends.documents import AnswerReader
 from gateway.backends.failures import mentions_missing_template
 from gateway.chat.guiding import UnmetDemand
 from gateway.core.backend import Backend, BackendRequest, Decoder
-from gateway.core.concurrency import off_loop_if_heavy
+from gateway.core.concurrency import is_heavy, off_loop_if_heavy
 from gateway.core.errors import DamagedStream, InvalidRequest, NoChatTemplate, ReplicaError
 from gateway.core.events import (
     Arguments,
@@ -223,12 +223,9 @@ class ChoiceGroup(UpstreamTask):
     def streams(self) -> bool:
         # Triton is asked for a stream wherever it can give one, whatever the client wants.
         kinds = self.translation.model.pool.kinds
-        if (
-            kinds
-            and (capabilities := kinds[0].capabilities)
-            and capabilities.traits.protocol == "triton"
-        ):
-            return capabilities.decoupled
+        first = kinds[0].capabilities if kinds else None
+        if first and first.traits.protocol == "triton":
+            return first.decoupled
         return self.translation.request.stream
 
     def fingerprint(self) -> Fingerprint:
@@ -419,7 +416,10 @@ class ChoiceGroup(UpstreamTask):
         model, backend = self.translation.model, prepared.backend
         for_evidence = not outgoing.stream and self._needs_stream(prepared, outgoing)
         asked = replace(outgoing, stream=True) if for_evidence else outgoing
-        encoded = await off_loop_if_heavy(partial(backend.encode, asked))
+        if is_heavy():
+            encoded = await off_loop_if_heavy(partial(backend.encode, asked))
+        else:
+            encoded = backend.encode(asked)
         reader = AnswerReader(backend, encoded, model.limits.max_event, self._take)
         interval = model.stream_interval if outgoing.stream else 0
         self._streams = encoded.stream
@@ -471,9 +471,9 @@ class ChoiceGroup(UpstreamTask):
 
     def _look_for_more_calls(self, choice: Choice, events: list[Event]) -> None:
         """Take the finish out of `events`, if a plain answer turns out to need a further step."""
-        if choice.steps or len(self.choices) > 1 or self._prepared is None:
+        if not (events and type(last := events[-1]) is Finish and last.reason == "tool_calls"):
             return
-        if events and events[-1] == Finish(choice.index, "tool_calls"):
+        if last.matched is None and not choice.steps and len(self.choices) == 1 and self._prepared:
             raw = choice.partial().text
             choice.steps = steps_after(self.translation, self._prepared, raw, choice.index)
             if choice.steps:
@@ -511,10 +511,9 @@ class ChoiceGroup(UpstreamTask):
                     self.translation.model.tokenizer is not None or choice.has_next_step
                 )
             if not choice.finished:
-                limit = outgoing.fields.get("max_completion_tokens") or outgoing.fields.get(
-                    "max_tokens"
-                )
-                is_cut = is_at_limit(outgoing.fields) or (limit is not None and tokens >= limit)
+                fields = outgoing.fields
+                limit = fields.get("max_completion_tokens") or fields.get("max_tokens")
+                is_cut = is_at_limit(fields) or (limit is not None and tokens >= limit)
                 events += choice.feed(Finish(choice.index, "length" if is_cut else "stop"))
                 self._look_for_more_calls(choice, events)
         if events and (self.committed or not self.choices[0].has_next_step):

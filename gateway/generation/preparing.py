@@ -143,18 +143,22 @@ class Translation:
 
     async def prepare(self) -> None:
         """Do the rendering and counting now, so that `prepared_for` is quick while balancing."""
-        backends, self._last = self.backends(), (None, None)
+        self._last = None, None
         if self.request.size < LARGE:
             self._deadline = _INLINE_RENDER_TIME
             try:
-                return self._prepare(backends)
+                for replica in self.model.pool.kinds:
+                    self.prepared_for(replica)
+                return None
             except RenderTooSlow:
                 pass
             finally:
                 self._deadline = None
+        backends = self.backends()
 
         def in_thread() -> None:
-            self._prepare(backends)
+            for backend in backends - self._prepared.keys():
+                self._prepare(backend)
             if self.model.config.balance == "adaptive":
                 self.fingerprint()
 
@@ -171,11 +175,11 @@ class Translation:
 
     def prepared_for(self, replica: Replica) -> PreparedRequest | None:
         """The request as this replica takes it; None if it cannot."""
-        capabilities, (last, prepared) = replica.capabilities, self._last
+        capabilities, (last, prepared) = replica.health.capabilities, self._last
         if capabilities is not last:
             backend = self._backend_of(replica)
             if backend and backend not in self._prepared:
-                self._prepare({backend})
+                self._prepare(backend)
             prepared = self._prepared[backend] if backend else None
             self._last = capabilities, prepared
         return prepared
@@ -213,7 +217,7 @@ class Translation:
             parser = parser or prepared.chat.plan.parser(prepared.chat.text, choice)
         if parser:
             stages.append(parser)
-        if is_plain and (last := self.answer_stops(prepared)):
+        if is_plain and prepared.chat and (last := self.answer_stops(prepared)):
             stages.append(last)
         if prepared.echo:
             stages.append(Echo(choice, prepared.echo))
@@ -237,7 +241,7 @@ class Translation:
         return self._chat
 
     def _backend_of(self, replica: Replica) -> Backend | None:
-        capabilities = replica.capabilities
+        capabilities = replica.health.capabilities
         if capabilities is None or (self.adapter and self.adapter not in capabilities.adapters):
             return None
         backend = self.model.backend(capabilities, self.request.kind)
@@ -247,12 +251,11 @@ class Translation:
             )
         return backend
 
-    def _prepare(self, backends: set[Backend]) -> None:
-        for backend in backends - self._prepared.keys():
-            try:
-                self._prepared[backend] = self._translate(backend)
-            except InvalidRequest as error:
-                self._prepared[backend], self.refusal = None, error
+    def _prepare(self, backend: Backend) -> None:
+        try:
+            self._prepared[backend] = self._translate(backend)
+        except InvalidRequest as error:
+            self._prepared[backend], self.refusal = None, error
 
     def _translate(self, backend: Backend) -> PreparedRequest:
         request, files = self.request, self.model.files

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -85,6 +85,7 @@ class Model:
         self._store = cache
         self.cache = cache.for_model(name, config, "", False)
         self._backends: dict[int, tuple[Capabilities, list[Backend]]] = {}
+        self._named: tuple[Sequence[Replica], str] = (), ""  # `served_name`, and for which kinds.
         self._served: ServedTemplate | None = None
         self._tasks: list[asyncio.Task[None]] = []
         self._background: set[asyncio.Task[None]] = set()
@@ -150,7 +151,8 @@ class Model:
 
     def backend(self, capabilities: Capabilities, kind: str) -> Backend | None:
         """The replica's own route for this kind of request, else the one to translate for."""
-        backends = self._backends_of(capabilities)
+        entry = self._backends.get(id(capabilities))
+        backends = entry[1] if entry else self._backends_of(capabilities)
         for backend in backends:
             if backend.kind == kind:
                 return backend
@@ -184,7 +186,9 @@ class Model:
         changes = self._state.pool.agreement.changes
         if self.config.model:
             return changes
-        return " ".join(sorted({known.model for known in self.capabilities()})) + changes
+        if (kinds := self.pool.kinds) is not self._named[0]:
+            self._named = kinds, " ".join(sorted({each.model for each in self.capabilities()}))
+        return self._named[1] + changes
 
     def status(self) -> Json:
         syntax = self.prompter.syntax if self.prompter else None

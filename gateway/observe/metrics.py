@@ -153,10 +153,12 @@ class Metrics:
             self.cache_requests.values[model, log.cache] += 1
         if log.usage and log.cache in ("hit", "coalesced"):
             model = (log.generation and log.generation.fallback) or model
-            self._count_tokens(model, log.key, "prompt", "cache", log.usage.prompt_tokens)
-            self._count_tokens(model, log.key, "completion", "cache", log.usage.completion_tokens)
+            usage = log.usage
+            self._count_tokens(
+                model, log.key, "cache", usage.prompt_tokens, usage.completion_tokens
+            )
         elif log.cached_tokens:
-            self._count_tokens(model, log.key, "prompt", "cache", log.cached_tokens)
+            self._count_tokens(model, log.key, "cache", log.cached_tokens, 0)
         if log.stream and log.first_token:
             self._count_stream(log)
 
@@ -166,10 +168,8 @@ class Metrics:
     def generation_ended(self, stats: GenerationStats) -> None:
         counted, stats.progress = self._running.pop(stats), None
         if usage := stats.usage:
-            model, key = stats.fallback or stats.model, stats.key
-            self._count_tokens(model, key, "prompt", "replica", usage.prompt_tokens)
-            rest = usage.completion_tokens - counted
-            self._count_tokens(model, key, "completion", "replica", rest)
+            model, rest = stats.fallback or stats.model, usage.completion_tokens - counted
+            self._count_tokens(model, stats.key, "replica", usage.prompt_tokens, rest)
         labels = (stats.model,)
         if stats.queued:
             self.queue_wait_seconds.observe(labels, stats.queued)
@@ -192,11 +192,13 @@ class Metrics:
             if stats.progress and (new := stats.progress() - counted) > 0:
                 self._running[stats] += new
                 model = stats.fallback or stats.model
-                self._count_tokens(model, stats.key, "completion", "replica", new)
+                self._count_tokens(model, stats.key, "replica", 0, new)
 
-    def _count_tokens(self, model: str, key: str, kind: str, source: str, count: int) -> None:
-        if count > 0:
-            self.tokens.values[model, key, kind, source] += count
+    def _count_tokens(self, model: str, key: str, source: str, prompt: int, answer: int) -> None:
+        if prompt > 0:
+            self.tokens.values[model, key, "prompt", source] += prompt
+        if answer > 0:
+            self.tokens.values[model, key, "completion", source] += answer
 
     def _count_stream(self, log: AccessLog) -> None:
         labels = (log.model,)

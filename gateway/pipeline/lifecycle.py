@@ -66,7 +66,7 @@ class Operation(ABC):
         return execute(log.start_generation())
 
     @abstractmethod
-    async def execute(self, context: RequestContext, stats: GenerationStats) -> None:
+    def execute(self, context: RequestContext, stats: GenerationStats) -> Awaitable[None]:
         """Have the target's replicas answer. Sets `stats.usage` if the tokens were counted."""
 
     @abstractmethod
@@ -112,8 +112,11 @@ class Lifecycle:
         catalog, operation, log = self._runtime.catalog, self._operation, self._log
         target = await catalog.find(operation.model, caller, operation.conversation)
         log.model = target.model.name
-        screen = partial(operation.screen, target.model.config)
-        if doubles := await off_loop_if_heavy(screen) if is_heavy() else screen():
+        if is_heavy():
+            doubles = await off_loop_if_heavy(partial(operation.screen, target.model.config))
+        else:
+            doubles = operation.screen(target.model.config)
+        if doubles:
             log.note_dropped(doubles)
         target = catalog.narrow(target, caller, operation.fields)
         if target.fallbacks and not operation.falls_back:
@@ -129,7 +132,8 @@ class Lifecycle:
     async def apply_settings(self) -> None:
         """Apply the model's `defaults`, `drop_params` and the like."""
         self._unsettled = self._log.dropped
-        self._log.note_dropped(await self._operation.apply_settings(self.context.target))
+        if dropped := await self._operation.apply_settings(self.context.target):
+            self._log.note_dropped(dropped)
 
     async def _execute(self, stats: GenerationStats) -> None:
         """Have the model answer, or else a fallback model; and account for it, however it ends."""

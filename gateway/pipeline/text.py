@@ -8,7 +8,7 @@ from gateway.chat.repairs import for_unseen_template
 from gateway.config.models import ModelConfig
 from gateway.config.schema import Limits
 from gateway.core.access_log import AccessLog
-from gateway.core.concurrency import off_loop_if_heavy
+from gateway.core.concurrency import is_heavy, off_loop_if_heavy
 from gateway.core.errors import Unsupported
 from gateway.core.events import Sink, Usage
 from gateway.core.large_json import digest, dump
@@ -74,7 +74,10 @@ class TextOperation(Operation):
     async def through_cache(
         self, context: RequestContext, log: AccessLog, execute: Execute
     ) -> None:
-        key = await off_loop_if_heavy(partial(self.cache_key, context))
+        if is_heavy():
+            key = await off_loop_if_heavy(partial(self.cache_key, context))
+        else:
+            key = self.cache_key(context)
         if key is None:
             return await execute(log.start_generation())
 
@@ -87,8 +90,8 @@ class TextOperation(Operation):
     def cache_key(self, context: RequestContext) -> str | None:
         """None if the answer is not cached."""
         target, request = context.target, self.settled
-        cache = target.model.cache
-        if not cache.covers(request):
+        keys = target.model.cache.keys
+        if not keys.covers(request):
             return None
         if request.model != target.name:
             request = request.with_fields(request.fields)
@@ -97,11 +100,11 @@ class TextOperation(Operation):
         for name in target.model.config.fallback:
             if not context.caller.may_fall_back_to(name):
                 served += f" not {name}"  # Or it could join a generation that falls back there.
-        return cache.key(request, context.caller.name, served, _options_matter(request))
+        return keys.for_text(request, context.caller.name, served, _options_matter(request))
 
-    async def execute(self, context: RequestContext, stats: GenerationStats) -> None:
+    def execute(self, context: RequestContext, stats: GenerationStats) -> Awaitable[None]:
         self._generation = Generation(context, stats, self.settled, self._sink)
-        await self._generation.run()
+        return self._generation.run()
 
     def used_tokens(self) -> Usage:
         answer = self._generation.estimate_answer() if self._generation else 0

@@ -16,7 +16,7 @@ import orjson
 from starlette.types import Receive, Scope, Send
 
 from gateway.access import Caller
-from gateway.cache import CacheControl
+from gateway.cache import USE_CACHE, CacheControl
 from gateway.core.access_log import AccessLog
 from gateway.core.concurrency import is_heavy, off_loop_if_heavy
 from gateway.core.errors import GatewayError, InvalidRequest, Unauthorized, Unavailable, WrongMethod
@@ -36,11 +36,15 @@ JSON = b"application/json"
 # These keep proxies in front from buffering or compressing a stream.
 STREAM_HEADERS = [(b"cache-control", b"no-cache, no-transform"), (b"x-accel-buffering", b"no")]
 
+_OPTIONAL_HEADERS = frozenset(
+    {b"x-request-id", b"traceparent", b"cache-control", b"anthropic-version"}
+)
 _REQUEST_ID = re.compile(rb"[ -~]{1,256}")
 _TRACEPARENT = re.compile(rb"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}[!-~]{0,200}")
 # Proxies refuse responses with large headers, and clients choose the names of dropped fields.
 _MAX_DROPPED_BYTES = 2000
-_SMALL = 4096  # A body of fewer bytes cannot be heavy, whatever it holds.
+# A body of fewer bytes cannot be heavy, and takes less memory than its connection.
+_SMALL = 4096
 
 
 class HttpCall:
@@ -49,6 +53,7 @@ class HttpCall:
     __slots__ = (
         "_error_event",
         "_receive",
+        "cache_control",
         "caller",
         "footprint",
         "headers",
@@ -57,6 +62,7 @@ class HttpCall:
         "scope",
         "service",
         "size",
+        "speaks_anthropic",
         "streaming",
         "writer",
     )
@@ -76,21 +82,18 @@ class HttpCall:
         self.streaming = False
         self._receive = receive
         self._error_event: Callable[[GatewayError], bytes] | None = None
-        request_id = _checked(self.headers.get(b"x-request-id"), _REQUEST_ID)
-        self.log = AccessLog(
-            request_id or f"{random.getrandbits(64):016x}",
-            route,
-            time.monotonic(),
-            _checked(self.headers.get(b"traceparent"), _TRACEPARENT),
-        )
+        self.log = AccessLog(f"{random.getrandbits(64):016x}", route, time.monotonic())
+        self.cache_control = USE_CACHE
+        self.speaks_anthropic = False
+        if not _OPTIONAL_HEADERS.isdisjoint(self.headers):
+            self._read_optional_headers()
 
-    @property
-    def cache_control(self) -> CacheControl:
-        return CacheControl.parse(self.headers.get(b"cache-control"))
-
-    @property
-    def speaks_anthropic(self) -> bool:
-        return b"anthropic-version" in self.headers
+    def _read_optional_headers(self) -> None:
+        log, headers = self.log, self.headers
+        log.id = _checked(headers.get(b"x-request-id"), _REQUEST_ID) or log.id
+        log.traceparent = _checked(headers.get(b"traceparent"), _TRACEPARENT)
+        self.cache_control = CacheControl.parse(headers.get(b"cache-control"))
+        self.speaks_anthropic = b"anthropic-version" in headers
 
     def path_parameter(self, name: str, default: str = "") -> str:
         value: str = self.scope["path_params"].get(name, default)
@@ -102,22 +105,21 @@ class HttpCall:
     async def body(self) -> bytes:
         """The body, inflated. From here on, a client that leaves cancels the request's task."""
         runtime, caller = self.runtime, self.caller
-        config, most = runtime.config, runtime.config.server.max_body
-        declared, encoding = declared_size(self.headers), self.headers.get(b"content-encoding")
+        config, encoding = runtime.config, self.headers.get(b"content-encoding")
         if caller.limited and self.log.route != "admin":
+            declared = declared_size(self.headers)
             await caller.check(ask_all=bool(encoding) or declared is None or declared > HEAVY // 4)
-        if declared and declared > most:
-            raise too_large(most)
         key = caller.name if len(config.keys) > 1 else ""
         self.footprint = held = Footprint(runtime.state.memory, config.limits.bytes_in_flight, key)
         footprint.set(held)
-        heavy.set(False)  # A task inherits it from the request before it on the connection.
-        body = self.writer.whole_body()
+        if is_heavy():
+            heavy.set(False)  # A task inherits it from the request before it on the connection.
+        body, most = self.writer.whole_body(), config.server.max_body
+        if (len(body) if body is not None else declared_size(self.headers) or 0) > most:
+            raise too_large(most)
         if body is None:
             body = await receive_body(self._receive, held, most, config.limits.request_time)
-        elif len(body) > most:
-            raise too_large(most)
-        else:
+        elif len(body) >= _SMALL:
             await held.add_bytes(len(body))
         self.writer.cancel_on_leave()
         if encoding:
@@ -132,7 +134,7 @@ class HttpCall:
 
     def decoded(self, decode: Callable[[Json], T]) -> Awaitable[T]:
         """What `decode` makes of the body's JSON."""
-        return self.parsed(lambda body: decode_object(body, self.runtime.config.limits, decode))
+        return self.parsed(partial(decode_object, limits=self.runtime.config.limits, decode=decode))
 
     async def parsed(self, parse: Callable[[bytes], T]) -> T:
         """What `parse` makes of a body that holds JSON. For a heavy one, it runs off the loop."""

@@ -278,7 +278,8 @@ class Health:
 
     def request_sent(self, now: float) -> None:
         """Record a new lease, which is a trial unless the replica is healthy."""
-        self.review(now)
+        if self.silence.is_broken:
+            self.showed_progress(now)
         self.silence.add_request(now)
         if not self.healthy:
             self._trial_at = now + _TRIAL_TIME

@@ -66,7 +66,8 @@ class Lease:
         state, health = self._state, self.replica.health
         before, now = health.state, state.clock()
         self.producing = True
-        self.heard()
+        self._stats.reads += 1
+        self._stats.outputs += 1
         health.answer_began(self.sent, now, trial=self._trial)
         if self.job:
             state.ledger.begin(self.job, now)
@@ -90,12 +91,13 @@ class Lease:
             health.request_lost(outcome, error, self.sent, state.clock(), trial=self._trial)
         if self.job:
             state.ledger.end(self.job, outcome is Outcome.ANSWERED, state.clock())
-        if state.queue:
+        if has_queue := bool(state.queue):
             state.queue.charge(self.request.caller.name, state.clock() - self.sent)
         del self.request  # It may refer back to this lease, and holds the whole request.
         for places, _ in self.places:
             places.give_back()
-        self._offer_room(self.places)
+        if has_queue or self.places:
+            self._offer_room(self.places)
 
     def withdraw(self) -> None:
         """Give back a place that was never used."""

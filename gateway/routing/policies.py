@@ -272,7 +272,6 @@ class Selector:
         self._is_limited = bool(config.max_concurrency or self._total_limit)
         self._is_adaptive = config.balance == "adaptive"
         self._is_large = len(self.weighted) > SMALL_POOL
-        self._kinds: list[Replica] | None = None
         self._policy = make_policy(config.balance, self.weighted, state.ledger.adaptive)
         # Retries take turns of their own, so that first attempts keep their exact order.
         self._retry_policy = make_policy(config.balance, self.weighted, state.ledger.adaptive)
@@ -281,22 +280,21 @@ class Selector:
             for replica in (self.weighted if self._total_limit else ())
         }
 
-    @property
+    @cached_property
     def kinds(self) -> Sequence[Replica]:
         """One replica for each different `Capabilities`. Weight 0 has no say, unless all have."""
-        if self._kinds is None:
-            self._kinds = []
-            seen: defaultdict[object, list[Capabilities]] = defaultdict(list)
-            for replica in self.weighted or self._replicas:
-                known = replica.capabilities
-                if known and known not in (alike := seen[known.model, known.adapters]):
-                    alike.append(known)
-                    self._kinds.append(replica)
-        return self._kinds
+        kinds = []
+        seen: defaultdict[object, list[Capabilities]] = defaultdict(list)
+        for replica in self.weighted or self._replicas:
+            found = replica.capabilities
+            if found and found not in (alike := seen[found.model, found.adapters]):
+                alike.append(found)
+                kinds.append(replica)
+        return kinds
 
     def forget_kinds(self) -> None:
         """Call when a probe may have changed a replica's capabilities."""
-        self._kinds = None
+        vars(self).pop("kinds", None)
 
     def eligible(self, request: RoutingRequest) -> Iterator[Replica]:
         """The replicas that the request may still try, even those that are full or look down."""
@@ -347,7 +345,7 @@ class Selector:
             if not (candidates := candidates or self._candidates(request, now)):
                 return Wait.FULL
             replica = policy.choose(candidates, request, now, plans)
-            if isinstance(replica, Wait):
+            if isinstance(replica, Wait) or replica.health.healthy:
                 return replica
             before = replica.health.state
             replica.health.review(now)

@@ -103,7 +103,7 @@ _SURPLUS_TIME = 2.0
 _KEEP_ALIVE = 75.0
 _ASGI = {"version": "3.0", "spec_version": "2.3"}
 _NEVER = float("inf")
-_FRAMING_HEADERS = frozenset({b"host", b"expect", b"transfer-encoding"})
+_FRAMING_HEADERS = frozenset({b"expect", b"transfer-encoding"})
 _TOO_MANY_HEADERS = 431, f"The request has more than {_MAX_HEADERS} headers."
 _HEAD_TOO_LARGE = 431, f"The request's headers are larger than {MAX_HEAD} bytes."
 
@@ -135,7 +135,7 @@ class HttpConnection(asyncio.Protocol):
         self._parser = httptools.HttpRequestParser(self)
         self._url = b""
         self._headers: Headers = []
-        self._expects = self._in_head = self._closing = False
+        self._expects = self._in_head = self._head_is_timed = self._closing = False
         self._undigested = 0  # Bytes since the parser last reached a body or a message's end.
         self._arriving: ClientExchange | None = None
         self._exchanges: deque[ClientExchange] = deque()  # The first one is being answered.
@@ -225,6 +225,9 @@ class HttpConnection(asyncio.Protocol):
                 else:
                     self._refuse(400, f"The request is not valid HTTP/1.1: {cause}")
                 return
+        if self._in_head and not self._head_is_timed:  # Most heads come in one read.
+            self._head_is_timed = True
+            self._deadline = self._loop.time() + self._request_time()
         if self._in_head and len(self._headers) > _MAX_HEADERS:
             self._refuse(*_TOO_MANY_HEADERS)
         elif self._undigested > MAX_HEAD:
@@ -251,11 +254,10 @@ class HttpConnection(asyncio.Protocol):
             self.transport.close()
 
     def on_message_begin(self) -> None:
-        """Begin a request, and the time allowed for its head."""
+        """Begin a request. One that is pipelined behind another has no time limit of its own."""
         self._url, self._headers, self._expects, self._in_head = b"", [], False, True
         self._hosts = 0
-        if not self._exchanges:
-            self._deadline = self._loop.time() + self._request_time()
+        self._head_is_timed = bool(self._exchanges)
 
     def on_url(self, url: bytes) -> None:
         """Take a piece of the request's target."""
@@ -266,13 +268,13 @@ class HttpConnection(asyncio.Protocol):
         if self._in_head:
             name = name.lower()
             self._headers.append((name, value.rstrip(b" \t")))
-            if name in _FRAMING_HEADERS:
+            if name == b"host":
+                self._hosts += 1
+            elif name in _FRAMING_HEADERS:
                 self._note_framing(*self._headers[-1])
 
     def _note_framing(self, name: bytes, value: bytes) -> None:
-        if name == b"host":
-            self._hosts += 1
-        elif name == b"expect":
+        if name == b"expect":
             self._expects = value.lower() == b"100-continue"
         elif value.lower() != b"chunked":
             raise _Refusal(501, "The only Transfer-Encoding that is supported is chunked.")

@@ -7,7 +7,6 @@ import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from gateway.access import Caller
 from gateway.core.errors import (
     ContextOverflow,
     GatewayError,
@@ -123,20 +122,16 @@ class Blame:
 class UpstreamTask(ABC):
     """Work that one replica does. It is also the pool's `RoutingRequest`."""
 
-    __slots__ = ("context", "stats", "tried")
+    __slots__ = ("caller", "context", "stats", "tried")
 
     # Whether the client has had a part, so that another attempt is a resume, not a retry.
     committed: bool
 
     def __init__(self, context: RequestContext, stats: GenerationStats) -> None:
         self.context = context
+        self.caller = context.caller  # The key whose turn and limits it uses.
         self.stats = stats
         self.tried: list[Replica] = []
-
-    @property
-    def caller(self) -> Caller:
-        """The key whose turn and limits it uses."""
-        return self.context.caller
 
     @property
     def size(self) -> int:

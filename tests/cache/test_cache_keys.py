@@ -7,11 +7,11 @@ import pytest
 from gateway.cache import Cache
 from gateway.config.cache import CacheConfig
 from gateway.config.models import ModelConfig
-from tests.support.cache import chat, model_of
+from tests.support.cache import chat, key_in, model_of
 
 
 def key(request=None, scope="", served="", **settings):
-    return model_of(**settings).key(request or chat(), scope, served)
+    return key_in(model_of(**settings), request or chat(), scope, served)
 
 
 def test_a_key_stays_the_same_in_every_release():
@@ -26,7 +26,7 @@ def test_a_new_setting_keeps_keys_until_it_is_set():
 
     def later_key(**settings):
         config = Later(backends=["http://gpu-1:8000"], **settings)
-        return Cache(CacheConfig(), None, None).for_model("smol", config, "", False).key(chat(), "")
+        return key_in(Cache(CacheConfig(), None, None).for_model("smol", config, "", False), chat())
 
     assert later_key() == key() != later_key(novelty=8)
 
@@ -110,7 +110,7 @@ def test_where_and_how_it_is_served_does_not_count(change):
 
 def test_keys_can_share():
     model = model_of(Cache(CacheConfig(share_between_keys=True), None, None))
-    assert model.key(chat(), "a") == model.key(chat(), "b")
+    assert key_in(model, chat(), "a") == key_in(model, chat(), "b")
     assert model.input_key("a", "", "x") == model.input_key("b", "", "x")
 
 

@@ -21,6 +21,13 @@ async def until(condition, timeout=30):
         await asyncio.sleep(0.005)
 
 
+def key_in(model, request, scope="", served=""):
+    """None if the model's cache does not take the request."""
+    return (
+        model.keys.for_text(request, scope, served, False) if model.keys.covers(request) else None
+    )
+
+
 def chat(text="hi", **fields):
     messages = [{"role": "user", "content": text}]
     return TextRequest("smol", "chat", {"messages": messages, "temperature": 0, **fields})
@@ -82,7 +89,7 @@ class Client:
         self.batches = []
         self.headers = None  # As they would be at the first write.
         self.backlog = None
-        key = model.key(request or chat(), "")
+        key = key_in(model, request or chat())
         serving = model.serve(key, self.log, self, produce, CacheControl.parse(control))
         self.task = asyncio.create_task(serving)
 
