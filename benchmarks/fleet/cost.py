@@ -42,7 +42,7 @@ def measure_costs(rounds: int) -> dict[tuple[str, int | str], list[float]]:
             if policy == "adaptive":
                 cases["beside adaptive", SMALL] = small["round_robin"], short
                 cases |= {(p, "long"): (small[p], long) for p in ("round_robin", "adaptive")}
-            measure(large, backend, short, 1)  # Opens its connections.
+            measure(large, backend, short, 4)  # Opens its connections, and wakes its probes.
             for _ in range(rounds):
                 for case, (gateway, work) in cases.items():
                     costs.setdefault(case, []).append(measure(gateway, backend, work, 1).cpu)
