@@ -2,7 +2,11 @@
 
 import random
 
+import pytest
+
 from tests.real.llama_cpp import run_llama_cpp
+
+pytestmark = pytest.mark.real
 
 TOPICS = ["rivers", "bread", "chess", "owls"]
 
