@@ -71,6 +71,7 @@ class Adaptive:
         self._urgent_work = 0.0  # Not of low priority, since the last allotment.
         self._urgent_use = 0.0  # How many replicas such work keeps busy with prefill.
         self._allotted_at = -math.inf
+        self._first_sent = math.inf
 
     def enrol(self, replicas: Collection[Replica]) -> None:
         """Follow a change of the pool's members."""
@@ -160,7 +161,7 @@ class Adaptive:
     def has_room(self, replica: Replica, streamed: bool, low: bool, now: float) -> bool:
         """Whether the replica is short of saturation, and may have work of this priority."""
         load = self.loads[replica.name]
-        if low and (not load.allowance or now < load.next_low):
+        if low and not load.is_due_for_low(now):
             return False
         backlog = load.streams if streamed else load.wholes
         if not backlog.jobs:
@@ -200,6 +201,8 @@ class Adaptive:
         backlog = load.streams if streamed else load.wholes
         job = Job(load, backlog, prompt.size, work, low, now)
         backlog.add(job)
+        if not self._ended:
+            self._first_sent = min(self._first_sent, now)
         load.jobs += 1
         load.placed += 1
         load.size += job.size
@@ -212,8 +215,7 @@ class Adaptive:
             self._urgent_work += work
             return job
         load.low_jobs += 1
-        if 0 < load.allowance < 1:
-            load.next_low = now + self._occupancy(backlog, work) / load.allowance
+        load.low_sent, load.low_time = now, self._occupancy(backlog, work)
         return job
 
     def begin(self, job: Job, latency: float, now: float) -> None:
@@ -221,9 +223,8 @@ class Adaptive:
         job.began = now
         job.backlog.remove(job, now)
         job.backlog.learn(job, latency)
-        if job.low and (load := job.load).allowance:
-            # It may have been quicker than its forecast.
-            load.next_low = min(load.next_low, job.sent + latency / load.allowance)
+        if job.low and job.sent == (load := job.load).low_sent:
+            load.low_time = min(load.low_time, latency)  # It may have beaten its forecast.
 
     def end(self, job: Job, answered: bool, now: float) -> None:
         """The job has left its replica, with a whole answer or without."""
@@ -257,10 +258,12 @@ class Adaptive:
         part of each. Those with the most other work are kept from it.
         """
         elapsed = now - self._allotted_at
-        if elapsed < max(self.duration / 8, _MIN_PATIENCE):
+        # Until a job has ended, a usual one lasts at least as long as the first has.
+        duration = self.duration or max(now - self._first_sent, 0)
+        if elapsed < max(duration / 8, _MIN_PATIENCE):
             return
         self._allotted_at = now
-        step = 1 - math.exp(-elapsed / max(4 * self.duration, _MIN_PATIENCE))
+        step = 1 - math.exp(-elapsed / max(4 * duration, _MIN_PATIENCE))
         use = self._urgent_work * self._prefill_rate() / elapsed
         self._urgent_use += step * (use - self._urgent_use)
         self._urgent_work = 0.0

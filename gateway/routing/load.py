@@ -198,8 +198,9 @@ class ReplicaLoad:
         "is_home",
         "jobs",
         "low_jobs",
+        "low_sent",
+        "low_time",
         "name",
-        "next_low",
         "placed",
         "prefill_ends",
         "size",
@@ -229,13 +230,19 @@ class ReplicaLoad:
 
         # For low-priority work.
         self.demand = 0.0  # The usual number of other jobs.
-        self.allowance = 1.0  # The share of its time that such work may have,
-        self.next_low = 0.0  # and when it may have more.
+        self.allowance = 1.0  # The share of its time that such work may have.
+        self.low_sent = self.low_time = 0.0  # When the latest such job came, and the time it takes.
 
     @property
     def pending(self) -> int:
         """How many jobs have had no output yet."""
         return len(self.streams.jobs) + len(self.wholes.jobs)
+
+    def is_due_for_low(self, now: float) -> bool:
+        """Whether the latest low-priority job has been paid for, at the present allowance."""
+        if self.allowance in (0, 1):
+            return self.allowance == 1
+        return (now - self.low_sent) * self.allowance >= self.low_time
 
     def forget_cache(self) -> None:
         """Call when the replica has gone down."""

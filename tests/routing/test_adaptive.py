@@ -10,6 +10,8 @@ import pytest
 
 from gateway.core.engines import EngineMetrics
 from gateway.core.errors import Outcome, ReplicaUnreachable
+from gateway.routing.adaptive import Adaptive
+from gateway.routing.prefixes import Fingerprint
 from tests.routing.simulation import Ask, Key, cluster_of, label, now, simulated
 
 CHAT, OTHER, BATCH = Key("chat"), Key("other"), Key("batch", "low")
@@ -226,6 +228,20 @@ async def test_low_priority_takes_what_is_left(replicas):
     assert rate > 0.5 * 4.5 * replicas
     await asyncio.sleep(25)
     assert await site.rate(BATCH, 10) > 0.95 * 5 * replicas
+
+
+@pytest.mark.parametrize(("allowance", "seconds"), [(1, 0), (0.5, 1)])
+@simulated
+async def test_a_moment_with_a_tiny_share_does_not_shut_low_priority_out(allowance, seconds):
+    adaptive, prompt = Adaptive(), Fingerprint(4096, [])
+    [replica] = (await cluster_of("a")).pool.replicas
+    load = adaptive.loads[replica.name]
+    load.allowance = 0.001
+    job = adaptive.place(load, prompt, True, True, 0)
+    adaptive.begin(job, 0.1, 0.1)
+    assert not adaptive.has_room(replica, True, True, 1)
+    load.allowance = allowance
+    assert adaptive.has_room(replica, True, True, 0.1 + seconds)
 
 
 @simulated
