@@ -176,6 +176,8 @@ class Adaptive:
             and self._flows(backlog)
         ):
             return False
+        if low and streamed:  # Its prefills cannot be overtaken once sent, so it grows by steps.
+            return len(backlog.jobs) < backlog.depth + 1
         beyond = len(backlog.jobs) - 2 * backlog.depth
         if low or backlog.caution:
             return beyond < _CAUTIOUS_WINDOW
