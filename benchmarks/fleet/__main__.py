@@ -129,7 +129,7 @@ def batch() -> None:
 
 
 def costs() -> None:
-    runs = cost.measure_costs(rounds=4)
+    runs = cost.measure_costs(rounds=7)
     rows = [("CPU for a request of 1 kB", f"{cost.SMALL} replicas", f"{cost.LARGE:,}", "Ratio")]
     for policy in cost.POLICIES:
         small, large = runs[policy, cost.SMALL], runs[policy, cost.LARGE]

@@ -58,10 +58,13 @@ class Policy(ABC):
     def shortlist(self, request: RoutingRequest, usable: Usable) -> list[Replica]:
         """A few usable replicas of a large pool: by default, drawn at random by weight."""
         for _ in range(_MAX_SKIPPED // _SHORTLIST):
-            start = int(random.random() * (len(self._deck) - _SHORTLIST))
-            if found := list(filter(usable, self._deck[start : start + _SHORTLIST])):
+            if found := list(filter(usable, self._sample())):
                 return found
         return []
+
+    def _sample(self) -> list[Replica]:
+        start = int(random.random() * (len(self._deck) - _SHORTLIST))
+        return self._deck[start : start + _SHORTLIST]
 
     @cached_property
     def _deck(self) -> list[Replica]:
@@ -154,6 +157,12 @@ class LeastBusy(Policy):
             elif load == least:
                 idlest.append(replica)
         return self._credits.take_turn(idlest)
+
+    def shortlist(self, request: RoutingRequest, usable: Usable) -> list[Replica]:
+        """The idlest of a random sample, which needs no turns to be fair."""
+        sample = sorted(self._sample(), key=lambda each: len(each.stats.leases) / each.weight)
+        idlest = next(filter(usable, sample), None)
+        return [idlest] if idlest else super().shortlist(request, usable)
 
 
 class Prefix(Policy):

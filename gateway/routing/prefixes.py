@@ -20,6 +20,7 @@ from gateway.core.requests import TextRequest
 T = TypeVar("T")
 
 _MAX_HASHED = 2**20
+_SMALL = 4096  # No body of fewer bytes comes near that, whatever media it holds.
 # An image or a sound counts as this much text, whatever the size of its file.
 _MEDIUM_SIZE = 4096
 _MEDIUM_SAMPLE = 1024
@@ -53,7 +54,8 @@ def fingerprint(request: TextRequest, adapter: str | None = None) -> Fingerprint
     """The same in every process. Prompts that no cache would share get different hashes."""
     fields = request.fields
     if request.kind == "chat":
-        text = _chat_text(request.messages)
+        pieces = _chat_pieces(request.messages)
+        text = _encode("\n".join(pieces) if 0 < request.size < _SMALL else _start_of(pieces))
         size = len(text) if len(text) < _MAX_HASHED else max(len(text), request.size)
         if tools := fields.get("tools"):
             listed = bytes(dump(tools))
@@ -70,25 +72,24 @@ def fingerprint(request: TextRequest, adapter: str | None = None) -> Fingerprint
     return Fingerprint(size, [digest := crc32(text[block], digest) for block in blocks])
 
 
-def _chat_text(messages: list[Json]) -> bytes:
-    """The conversation, up to where hashing ends. The rest could be gigabytes, with its media."""
-    pieces: list[str] = []
+def _start_of(pieces: Iterator[str]) -> str:
+    """A conversation, up to where hashing ends. The rest could be gigabytes, with its media."""
+    kept: list[str] = []
     room = _MAX_HASHED
-    for piece in _chat_pieces(messages):
-        pieces.append(piece[:room])
+    for piece in pieces:
+        kept.append(piece[:room])
         if (room := room - len(piece) - 1) < 0:
             break
-    return _encode("\n".join(pieces))
+    return "\n".join(kept)
 
 
 def _chat_pieces(messages: list[Json]) -> Iterator[str]:
     for message in messages:
-        yield message["role"]
-        content = message.get("content")
-        if isinstance(content, str):
-            yield content
-        elif content:
-            yield from map(_part_text, content)
+        if isinstance(content := message.get("content"), str):
+            yield f"{message['role']}\n{content[:_MAX_HASHED]}"
+        else:
+            yield message["role"]
+            yield from map(_part_text, content or ())
         if calls := message.get("tool_calls"):
             yield bytes(dump(calls))[:_MAX_HASHED].decode("latin-1")
 
