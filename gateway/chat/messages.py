@@ -6,8 +6,9 @@ Afterwards `content` is a string, or a list of text and image parts if it has an
 import json
 from itertools import chain, groupby
 
+from gateway.core.concurrency import is_heavy
 from gateway.core.errors import InvalidRequest, UnreadableAttachment, Unsupported
-from gateway.core.large_json import TooDeep, load_nested
+from gateway.core.large_json import TooDeep, join_in_steps, load_nested
 from gateway.core.parameters import Json
 
 # The kinds of part that are text, and the key that holds it.
@@ -49,19 +50,25 @@ def normalise(messages: list[Json], images: list[str]) -> list[Json]:
     return copies
 
 
+def _join(separator: str, texts: list[str]) -> str:
+    if not is_heavy():
+        return separator.join(texts)
+    return join_in_steps([piece for text in texts for piece in (separator, text)][1:])
+
+
 def joined(contents: list[str | list[Json]], separator: str = "\n\n") -> str | list[Json]:
     """Several contents as one, which is a string if all of them are."""
     if len(contents) == 1:
         return contents[0]
     texts = [content for content in contents if isinstance(content, str)]
     if len(texts) == len(contents):
-        return separator.join(filter(None, texts))
+        return _join(separator, [text for text in texts if text])
     # Templates trim each part, so the separator survives only inside one.
     parts: list[Json] = []
     every_part = chain.from_iterable(map(as_parts, contents))
     for is_text, group in groupby(every_part, key=lambda part: bool(part.get("text"))):
         run = list(group)
-        parts += as_parts(separator.join(part["text"] for part in run)) if is_text else run
+        parts += as_parts(_join(separator, [part["text"] for part in run])) if is_text else run
     return parts
 
 
@@ -116,7 +123,7 @@ def _content(parts: list[Json], images: list[str], place: str) -> str | list[Jso
             )
     if len(images) > images_before:
         return converted
-    return "\n".join([part["text"] for part in converted])
+    return _join("\n", [part["text"] for part in converted])
 
 
 def _image_url(part: Json, param: str) -> str:

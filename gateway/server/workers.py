@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import gc
 import logging
 import multiprocessing
@@ -26,6 +27,8 @@ from starlette.types import ASGIApp
 
 from gateway.config.schema import Config
 from gateway.server.connection import Connections, HttpConnection
+
+_M_ARENA_MAX = -8  # From glibc's malloc.h.
 
 logger = logging.getLogger(__name__)
 
@@ -56,6 +59,7 @@ def run_worker(
 ) -> None:
     """Serve until a signal stops it, or the supervisor dies. `announce` runs once it listens."""
     _raise_file_limit()
+    _share_heap_between_threads()
     server = _Server(app, service, announce, supervisor_pid)
     server.run([listener])
     if not server.started:
@@ -153,6 +157,13 @@ class _Server(uvicorn.Server):
         """A second Ctrl-C does not wait. A supervisor gets them too, and does the counting."""
         if self._supervisor is None:
             self._stop(at_once=self.should_exit)
+
+
+def _share_heap_between_threads() -> None:
+    """glibc gives each thread a heap, and each would keep its own spare copies of large bodies."""
+    if sys.platform == "linux" and "MALLOC_ARENA_MAX" not in os.environ:
+        with contextlib.suppress(AttributeError):  # Another C library.
+            ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def _raise_file_limit() -> None:
