@@ -40,6 +40,8 @@ def create_app(config: Config | str | os.PathLike[str]) -> "App":
 
 
 class App:
+    """The gateway as an ASGI application: its routes, and its start and stop."""
+
     def __init__(self, service: Service) -> None:
         self._service = service
         apps = {

@@ -31,14 +31,14 @@ class ChatBackend(OpenAIBackend):
         super().__init__(capabilities, ignores)
         self.handles = self.handles & {"n", "truncate_prompt_tokens"}
 
-    def screen(self, job: BackendRequest) -> tuple[str, ...]:
-        dropped = super().screen(job)
-        is_lost = self.capabilities.hides_tools and job.fields.get("tools")
+    def screen(self, outgoing: BackendRequest) -> tuple[str, ...]:
+        dropped = super().screen(outgoing)
+        is_lost = self.capabilities.hides_tools and outgoing.fields.get("tools")
         return (*dropped, "tools") if is_lost else dropped
 
-    def encode(self, job: BackendRequest) -> EncodedRequest:
-        body, engine, decoder = self.body(job), self.engine, _Decoder(job, self)
-        if self.capabilities.thinks and _thinking_is_off(job.fields):
+    def encode(self, outgoing: BackendRequest) -> EncodedRequest:
+        body, engine, decoder = self.body(outgoing), self.engine, _Decoder(outgoing, self)
+        if self.capabilities.thinks and _thinking_is_off(outgoing.fields):
             body["reasoning_effort"] = "none"
         if engine.ignores_choice_none and body.get("tool_choice") == "none" and not is_guided(body):
             body.pop("tools", None)  # Under a guide it writes no call, and may need to see them.
@@ -54,7 +54,7 @@ class ChatBackend(OpenAIBackend):
                 decoder.expect_repeated(last)
             # Without this, only a whole answer repeats it. Now there is no need to guess.
             body["echo"] = True
-        return EncodedRequest(self.post("/chat/completions", body), job.stream, decoder)
+        return EncodedRequest(self.post("/chat/completions", body), outgoing.stream, decoder)
 
 
 def _thinking_is_off(fields: Json) -> bool:
@@ -79,8 +79,8 @@ def _schema_as_value(body: Json) -> None:
 class _Decoder(OpenAIDecoder):
     api = "chat"
 
-    def __init__(self, job: BackendRequest, backend: ChatBackend) -> None:
-        super().__init__(job, backend)
+    def __init__(self, outgoing: BackendRequest, backend: ChatBackend) -> None:
+        super().__init__(outgoing, backend)
         self._calls: dict[int, _Calls] = {}
 
     def expect_repeated(self, message: Json) -> None:

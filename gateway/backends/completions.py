@@ -26,8 +26,8 @@ class CompletionsBackend(OpenAIBackend):
     def __init__(self, capabilities: Capabilities) -> None:
         super().__init__(capabilities, capabilities.traits.completions_ignores)
 
-    def screen(self, job: BackendRequest) -> tuple[str, ...]:
-        templating = job.templating
+    def screen(self, outgoing: BackendRequest) -> tuple[str, ...]:
+        templating = outgoing.templating
         if templating and not self.engine.raw:
             raise Unsupported(
                 f"The completions route of {self.capabilities.engine} applies a chat template of "
@@ -36,28 +36,28 @@ class CompletionsBackend(OpenAIBackend):
             )
         if templating and templating.images:
             raise UnreadableAttachment("A completions route cannot take images.", param="messages")
-        if "response_format" in job.fields and is_guided(job.fields):
-            self._screen_guide(job)
-        return super().screen(job)
+        if "response_format" in outgoing.fields and is_guided(outgoing.fields):
+            self._screen_guide(outgoing)
+        return super().screen(outgoing)
 
-    def _screen_guide(self, job: BackendRequest) -> None:
+    def _screen_guide(self, outgoing: BackendRequest) -> None:
         name = "response_format"
-        relayed_blindly = job.api == self.api and self.engine.unknown
+        relayed_blindly = outgoing.api == self.api and self.engine.unknown
         if not self.engine.guided_by and not relayed_blindly:
             raise refusal(name, "the replica has no guided decoding that we know of (see `engine`)")
         if self.engine.guided_by == "json_schema":
-            json_schema(job.fields["response_format"], name)
+            json_schema(outgoing.fields["response_format"], name)
 
-    def encode(self, job: BackendRequest) -> EncodedRequest:
-        body = self.body(job)
+    def encode(self, outgoing: BackendRequest) -> EncodedRequest:
+        body = self.body(outgoing)
         if self.engine.guided_by == "json_schema" and is_guided(body):
             schema = json_schema(body.pop("response_format"), "response_format")
             body["json_schema"] = {"type": "object"} if schema is None else schema
-        if job.templating:
-            self._keep_template_intact(body, job.templating)
+        if outgoing.templating:
+            self._keep_template_intact(body, outgoing.templating)
         if self.engine.zero_logprobs_is_none and body.get("logprobs") == 0:
             body["logprobs"] = 1
-        decoder = _Decoder(job, self)
+        decoder = _Decoder(outgoing, self)
         if body.get("echo") and self.engine.unknown and body.get("logprobs") is None:
             given = body.get("prompt") or ""
             prompts = [given] if isinstance(given, str) else given
@@ -65,7 +65,7 @@ class CompletionsBackend(OpenAIBackend):
                 # It may ignore `echo`, and no answer would show that for certain.
                 del body["echo"]
                 decoder.add_check(AddedEcho(prompts, body.get("n") or 1))
-        return EncodedRequest(self.post("/completions", body), job.stream, decoder)
+        return EncodedRequest(self.post("/completions", body), outgoing.stream, decoder)
 
     def _keep_template_intact(self, body: Json, templating: Templating) -> None:
         engine = self.engine
@@ -90,13 +90,13 @@ class CompletionsBackend(OpenAIBackend):
 class _Decoder(OpenAIDecoder):
     api = "completions"
 
-    def __init__(self, job: BackendRequest, backend: CompletionsBackend) -> None:
-        super().__init__(job, backend)
-        logprobs = job.fields.get("logprobs")
+    def __init__(self, outgoing: BackendRequest, backend: CompletionsBackend) -> None:
+        super().__init__(outgoing, backend)
+        logprobs = outgoing.fields.get("logprobs")
         self._drops_alternatives = logprobs == 0 and backend.engine.zero_logprobs_is_none
-        if logprobs is not None and job.fields.get("echo"):
+        if logprobs is not None and outgoing.fields.get("echo"):
             self.add_check(PromptLogprobs())
-        self._keep_offsets = job.templating is None
+        self._keep_offsets = outgoing.templating is None
 
     def read_content(self, index: int, choice: Json, events: list[Event]) -> None:
         text = choice.get("text") if self.expects_finish else choice["text"]

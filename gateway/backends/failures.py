@@ -99,15 +99,15 @@ _CAUSES = (
 )
 
 
-def engine_failure(known: Capabilities, status: int, body: bytes) -> GatewayError:
+def engine_failure(capabilities: Capabilities, status: int, body: bytes) -> GatewayError:
     """The error for an answer of an OpenAI server whose engine and adapters are known."""
     error = openai_failure(status, body)
     message = error.message
     is_missing = status in (400, 404) and _UNKNOWN_MODEL.search(message)
-    for adapter in known.adapters if is_missing else ():
+    for adapter in capabilities.adapters if is_missing else ():
         if re.search(rf"(?<![\w./-]){re.escape(adapter)}(?![\w/-])", message):
             return AdapterGone(f"The replica no longer has the adapter '{adapter}'.")
-    own = known.traits.fails_under_400
+    own = capabilities.traits.fails_under_400
     may_be_own = type(error) is InvalidRequest and not _QUOTES_INPUT.search(message)
     if own and may_be_own and re.search(own, message, re.IGNORECASE):
         return _failed("The replica failed", message)

@@ -51,25 +51,25 @@ class OpenAIBackend:
         self.ignores = engine.ignores | route_ignores
         self._left_out = self.ignores if engine.strict else self.ignores & PREFERENCES
 
-    def screen(self, job: BackendRequest) -> tuple[str, ...]:
-        if (bias := job.fields.get("logit_bias")) and not self.engine.takes_llama_values:
+    def screen(self, outgoing: BackendRequest) -> tuple[str, ...]:
+        if (bias := outgoing.fields.get("logit_bias")) and not self.engine.takes_llama_values:
             is_plain = isinstance(bias, dict) and all(b is not False for b in bias.values())
             if not (is_plain or self.engine.unknown):
                 raise refusal(
                     "logit_bias", f"{self.capabilities.engine} takes an object of numbers"
                 )
-        if self.ignores.isdisjoint(job.fields):
+        if self.ignores.isdisjoint(outgoing.fields):
             return ()
-        unhonoured = (name for name in job.fields if name in self.ignores)
-        return drop_or_refuse(job.fields, unhonoured, self.capabilities.engine)
+        unhonoured = (name for name in outgoing.fields if name in self.ignores)
+        return drop_or_refuse(outgoing.fields, unhonoured, self.capabilities.engine)
 
     def failure(self, status: int, body: bytes) -> GatewayError:
         return engine_failure(self.capabilities, status, body)
 
-    def body(self, job: BackendRequest) -> Json:
+    def body(self, outgoing: BackendRequest) -> Json:
         """What both routes are sent."""
         engine = self.engine
-        body = {"model": self.capabilities.name_for(job.adapter), **job.fields}
+        body = {"model": self.capabilities.name_for(outgoing.adapter), **outgoing.fields}
         if self._left_out:
             body = {name: value for name, value in body.items() if name not in self._left_out}
         for name, spellings in engine.values.items():
@@ -82,7 +82,7 @@ class OpenAIBackend:
             body = {name: value for name, value in body.items() if value is not None}
         if engine.max_stops and (stop := body.pop("stop", None)):
             body["stop"] = [stop] if isinstance(stop, str) else stop[: engine.max_stops]
-        if engine.ignores_zero_limit and _limit(job.fields) == 0:
+        if engine.ignores_zero_limit and _limit(outgoing.fields) == 0:
             body.pop("max_completion_tokens", None)
             body["max_tokens"] = 1
         if body.get("response_format") and not engine.unknown:
@@ -90,11 +90,11 @@ class OpenAIBackend:
         since = engine.structured_outputs_since
         if since and self.capabilities.version >= since:
             _rename_guides(body)
-        if job.stream:
+        if outgoing.stream:
             # Usage is always asked for: the cache, the limits and the metrics need it.
             body["stream"] = True
             body["stream_options"] = {"include_usage": True}
-            if job.continuous_usage:
+            if outgoing.continuous_usage:
                 body["stream_options"]["continuous_usage_stats"] = True
         return body
 
@@ -133,20 +133,20 @@ class OpenAIDecoder(ABC):
     # Top-level names that tell nothing new. Empty at first, so that the envelope is read.
     _routine: frozenset[str] = frozenset()
 
-    def __init__(self, job: BackendRequest, backend: OpenAIBackend) -> None:
-        self.expects_finish = job.stream
-        self._stream = job.stream
-        self._fast_path = ChunkFastPath() if job.stream else None
+    def __init__(self, outgoing: BackendRequest, backend: OpenAIBackend) -> None:
+        self.expects_finish = outgoing.stream
+        self._stream = outgoing.stream
+        self._fast_path = ChunkFastPath() if outgoing.stream else None
         self._backend = backend
         self._checks: list[Stage] = []
         self._finishes: DoubtfulFinish | None = None
         engine = backend.engine
         if engine.truncates_silently and backend.capabilities.context_length:
             self._checks.append(TruncatedPrompt(backend.capabilities.context_length))
-        if engine.ignores_zero_limit and _limit(job.fields) == 0:
+        if engine.ignores_zero_limit and _limit(outgoing.fields) == 0:
             self._checks.append(ZeroLimit())
-        if engine.always_says_stop or job.fields.get("tools"):
-            self._finishes = DoubtfulFinish(_limit(job.fields), engine.always_says_stop)
+        if engine.always_says_stop or outgoing.fields.get("tools"):
+            self._finishes = DoubtfulFinish(_limit(outgoing.fields), engine.always_says_stop)
             self._checks.append(self._finishes)
 
     def add_check(self, check: Stage) -> None:

@@ -84,9 +84,9 @@ class _LlamaCpp:
 _SHAPES: dict[str, TokenRoutes] = {"vllm": _Vllm(), "sglang": _SGLang(), "llama.cpp": _LlamaCpp()}
 
 
-def token_routes(known: Capabilities) -> TokenRoutes | None:
+def token_routes(capabilities: Capabilities) -> TokenRoutes | None:
     """The routes by which a replica lends its tokenizer, if it does."""
-    return _SHAPES.get(known.traits.token_routes or "")
+    return _SHAPES.get(capabilities.traits.token_routes or "")
 
 
 def _conversation(fields: Json) -> Json:

@@ -86,23 +86,26 @@ async def _model(model: Model, offline: bool) -> list[Finding]:
         unchecked = offline and not model.files_are_local
         return [*findings, ("warning" if unchecked else "fault", str(error))]
     findings += _files(model)
-    for known in model.capabilities():
-        findings += (trap for trap in _traps(model, known) if trap not in findings)
+    for capabilities in model.capabilities():
+        findings += (trap for trap in _traps(model, capabilities) if trap not in findings)
     return findings
 
 
 def _replicas(model: Model) -> Iterator[Finding]:
     for replica in model.pool.replicas:
-        known = replica.capabilities
-        if known is None:
+        capabilities = replica.capabilities
+        if capabilities is None:
             error = replica.status()["last_error"]
             yield "fault" if replica.config.weight else "warning", f"{replica.name}: {error}"
             continue
-        facts = [f"{known.engine} ({api_names(known)})", f"model {known.model!r}"]
-        if known.context_length:
-            facts.append(f"context {known.context_length}")
-        if known.adapters:
-            facts.append(f"adapters {', '.join(sorted(known.adapters))}")
+        facts = [
+            f"{capabilities.engine} ({api_names(capabilities)})",
+            f"model {capabilities.model!r}",
+        ]
+        if capabilities.context_length:
+            facts.append(f"context {capabilities.context_length}")
+        if capabilities.adapters:
+            facts.append(f"adapters {', '.join(sorted(capabilities.adapters))}")
         yield "ok", f"{replica.name}: {'; '.join(facts)}."
     if not any(replica.weight for replica in model.config.backends):
         yield "warning", "It has no replica with a weight, so requests wait and then get 503."
@@ -120,25 +123,32 @@ def _files(model: Model) -> Iterator[Finding]:
         yield "warning", "No chat template in the config: chat needs one from the replicas."
 
 
-def _traps(model: Model, known: Capabilities) -> Iterator[Finding]:
-    chat, completion = model.backend(known, "chat"), model.backend(known, "completion")
+def _traps(model: Model, capabilities: Capabilities) -> Iterator[Finding]:
+    chat, completion = (
+        model.backend(capabilities, "chat"),
+        model.backend(capabilities, "completion"),
+    )
     if chat is None or completion is None:
         return
     renders = chat.kind == "completion"
     if renders and model.prompter is None:
         yield "warning", "No chat template, so chat gets 400. Set `tokenizer` or `chat_template`."
-    engine = known.traits
+    engine = capabilities.traits
     if not engine.raw and completion.kind == "completion":
-        trap = f"The completions route of {known.engine} is not raw: it applies the template"
+        trap = f"The completions route of {capabilities.engine} is not raw: it applies the template"
         if renders:
             yield "fault", f"{trap} a second time. Use `api: chat`."
         else:
             yield "warning", f"{trap} to prompts."
-    if engine.protocol == "triton" and model.tokenizer is None and not _reports_counts(known):
+    if (
+        engine.protocol == "triton"
+        and model.tokenizer is None
+        and not _reports_counts(capabilities)
+    ):
         yield "warning", "Triton reports no token counts here, so usage needs a `tokenizer`."
-    may_take_ids = known.steps and known.steps.core and model.config.triton.token_ids
-    if may_take_ids and (reason := why_steps_are_needed(known, model.files)):
-        trap = f"The model {known.model!r} gets text, not token ids: {reason}."
+    may_take_ids = capabilities.steps and capabilities.steps.core and model.config.triton.token_ids
+    if may_take_ids and (reason := why_steps_are_needed(capabilities, model.files)):
+        trap = f"The model {capabilities.model!r} gets text, not token ids: {reason}."
         yield "warning", f"{trap} Answers may not stream. `triton.token_ids: false` accepts that."
     decodes_here = engine.protocol == "triton" and "token_ids" in chat.handles
     if (
@@ -151,5 +161,5 @@ def _traps(model: Model, known: Capabilities) -> Iterator[Finding]:
         yield "warning", f"{trap} {engine.to_keep_tokens}"
 
 
-def _reports_counts(known: Capabilities) -> bool:
-    return any(name.startswith("return_num_") for name in known.inputs)
+def _reports_counts(capabilities: Capabilities) -> bool:
+    return any(name.startswith("return_num_") for name in capabilities.inputs)

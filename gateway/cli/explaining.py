@@ -27,6 +27,7 @@ _ASKED_APIS = ("auto", "triton", "kserve")
 def print_explanation(
     config: Config, content: bytes, api: str | None, key_name: str | None, as_json: bool
 ) -> None:
+    """Print what each kind of replica would be sent for a request, without sending it."""
     key = next((key for key in config.keys if key.name == key_name), None)
     if key_name and key is None:
         raise click.BadParameter(f"the config has no key named {key_name!r}", param_hint="--key")

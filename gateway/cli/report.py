@@ -10,12 +10,18 @@ Finding = tuple[Literal["ok", "skipped", "warning", "fault"], str]
 
 
 def model_table(runtime: Runtime) -> str:
+    """The table that `serve` prints: each replica, and what was found out about it."""
     rows = [("MODEL", "REPLICA", "ENGINE", "API", "CONTEXT", "CHAT TEMPLATE")]
     for model in runtime.models.values():
         for replica in model.pool.replicas:
-            if known := replica.capabilities:
-                context = str(model.context_length([known]) or "unknown")
-                found = (known.engine, api_names(known), context, _template(model, known))
+            if capabilities := replica.capabilities:
+                context = str(model.context_length([capabilities]) or "unknown")
+                found = (
+                    capabilities.engine,
+                    api_names(capabilities),
+                    context,
+                    _template(model, capabilities),
+                )
             else:
                 found = ("", "", "", str(replica.status()["last_error"]))
             rows.append((model.name, replica.name, *found))
@@ -24,28 +30,34 @@ def model_table(runtime: Runtime) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def api_names(known: Capabilities) -> str:
-    return ", ".join(sorted(known.apis)) or "pooling"
+def api_names(capabilities: Capabilities) -> str:
+    """A replica's text APIs, for a person to read."""
+    return ", ".join(sorted(capabilities.apis)) or "pooling"
 
 
 def template_source(model: Model) -> str | None:
+    """Where the model's chat template came from, if it has one."""
     files, config = model.files, model.config
     if files is None or files.template is None:
         return None
     if config.chat_template:
         return str(config.chat_template)
-    served = {known.template.source for known in model.capabilities() if known.template}
+    served = {
+        capabilities.template.source
+        for capabilities in model.capabilities()
+        if capabilities.template
+    }
     if config.tokenizer and files.template.source not in served:
         return config.tokenizer
     return "the server"
 
 
-def _template(model: Model, known: Capabilities) -> str:
+def _template(model: Model, capabilities: Capabilities) -> str:
     if model.error:
         return model.error
-    if "chat" in known.apis:
+    if "chat" in capabilities.apis:
         return "applied by the server"
-    if model.backend(known, "chat") is None:
+    if model.backend(capabilities, "chat") is None:
         return ""
     source = template_source(model)
     return f"from {source}" if source else "none: chat needs --tokenizer"

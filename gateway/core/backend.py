@@ -63,6 +63,8 @@ class Decoder(Protocol):
 
 @dataclass(slots=True)
 class EncodedRequest:
+    """A request in a replica's dialect, with the decoder for its answer."""
+
     request: HttpRequest
     stream: bool
     decoder: Decoder
@@ -78,13 +80,13 @@ class Backend(Protocol):
     capabilities: Capabilities
     # Of `n`, `prompts` (a list of them), `token_ids`, `echo`, `truncate_prompt_tokens` and
     # `lora_name`: those that the replica handles itself. The others are emulated or refused before
-    # a job gets here.
+    # a request gets here.
     handles: frozenset[str]
 
-    def screen(self, job: BackendRequest) -> tuple[str, ...]:
+    def screen(self, outgoing: BackendRequest) -> tuple[str, ...]:
         """Name the fields that will be dropped, or raise `Unsupported`."""
 
-    def encode(self, job: BackendRequest) -> EncodedRequest: ...
+    def encode(self, outgoing: BackendRequest) -> EncodedRequest: ...
 
     def failure(self, status: int, body: bytes) -> GatewayError:
         """Whose fault an error answer is."""

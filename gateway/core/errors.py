@@ -41,29 +41,41 @@ class HistoryRefused(InvalidRequest):
 
 
 class ContextOverflow(InvalidRequest):
+    """The prompt, with its token limit, does not fit the model's context."""
+
     code = "context_length_exceeded"
 
 
 class Unauthorized(InvalidRequest):
+    """The key is missing, unknown or expired."""
+
     status = 401
     code = "invalid_api_key"
 
 
 class Forbidden(InvalidRequest):
+    """The key may not use this model or route."""
+
     status = 403
     code = "permission_denied"
 
 
 class NotFound(InvalidRequest):
+    """No such route, or no such thing at it."""
+
     status = 404
     code = "not_found"
 
 
 class ModelNotFound(NotFound):
+    """No model, alias or adapter has this name."""
+
     code = "model_not_found"
 
 
 class WrongMethod(InvalidRequest):
+    """The route exists, but takes other HTTP methods."""
+
     status = 405
     code = "method_not_allowed"
 
@@ -73,11 +85,15 @@ class WrongMethod(InvalidRequest):
 
 
 class SlowRequest(InvalidRequest):
+    """The client took too long to send its request."""
+
     status = 408
     code = "request_timeout"
 
 
 class TooLarge(InvalidRequest):
+    """The request passes a limit on its size."""
+
     status = 413
     code = "request_too_large"
 
@@ -91,6 +107,8 @@ class RateLimited(GatewayError):
 
 
 class Unavailable(GatewayError):
+    """No replica can take the request now."""
+
     status = 503
     code = "no_replica_available"
 
@@ -126,12 +144,16 @@ class ReplicaError(GatewayError):
 
 
 class ReplicaUnreachable(ReplicaError):
+    """No connection to the replica could be opened."""
+
     status = 503
     code = "no_replica_available"
     outcome = Outcome.UNREACHABLE
 
 
 class ReplicaBusy(ReplicaError):
+    """The replica refused the request for lack of room."""
+
     status = 429
     type = "rate_limit_error"
     code = "replica_busy"
@@ -139,12 +161,16 @@ class ReplicaBusy(ReplicaError):
 
 
 class ReplicaTimeout(ReplicaError):
+    """The replica passed one of the timeouts."""
+
     status = 504
     code = "replica_timeout"
     outcome = Outcome.TIMED_OUT
 
 
 class ReplicaLoading(ReplicaBusy):
+    """The replica is up, but its model is not ready yet."""
+
     status = 503
     type = "server_error"
 

@@ -22,18 +22,24 @@ Place = Literal["envelope", "top", "choice", "message"]
 
 @dataclass(slots=True)
 class Text:
+    """A piece of a choice's content."""
+
     choice: int
     text: str
 
 
 @dataclass(slots=True)
 class Reasoning:
+    """A piece of a choice's reasoning."""
+
     choice: int
     text: str
 
 
 @dataclass(slots=True)
 class CallStart:
+    """The start of a tool call, whose arguments follow."""
+
     choice: int
     call: int  # Counts from 0 within the choice.
     id: str
@@ -62,6 +68,8 @@ class Logprobs:
 
 @dataclass(slots=True)
 class Finish:
+    """The end of one choice."""
+
     choice: int
     reason: str  # stop, length, tool_calls, or another that the replica gave.
     matched: str | int | None = None  # The client's stop string or token that ended it.
@@ -69,6 +77,8 @@ class Finish:
 
 @dataclass(slots=True)
 class Usage:
+    """The token counts of the whole answer."""
+
     prompt_tokens: int
     completion_tokens: int
     details: Json | None = None  # The other fields of OpenAI's usage object.
@@ -104,7 +114,7 @@ class Stage(Protocol):
 
 
 class Sink(Protocol):
-    """Where an answer goes. It takes every batch, even with a backlog, and never raises."""
+    """Where an answer goes. It takes every batch, even under backpressure, and never raises."""
 
     def write(self, events: list[Event], /) -> Backpressure: ...
 

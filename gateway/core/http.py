@@ -63,6 +63,8 @@ Body = bytes | Pieces
 
 @dataclass(slots=True)
 class HttpRequest:
+    """A request to a replica, without its address."""
+
     method: str
     path: str  # Percent-encoded, and appended to the endpoint's URL.
     body: Body = b""
@@ -77,7 +79,7 @@ class Receiver(Protocol):
         """Header names are in lower case."""
 
     def on_body(self, data: bytes, /) -> Backpressure:
-        """Take all the body that one read brought. A backlog pauses reading until it clears."""
+        """Take all the body that one read brought. Backpressure pauses reading until it clears."""
 
 
 class Exchange(Protocol):
@@ -97,6 +99,8 @@ class Exchange(Protocol):
 
 
 class Transport(Protocol):
+    """An HTTP client that pushes each answer to a receiver as it arrives."""
+
     def send(self, endpoint: Endpoint, request: HttpRequest, receiver: Receiver) -> Exchange: ...
 
     async def close(self) -> None: ...
@@ -170,6 +174,7 @@ async def fetch(
     timeout: float,
     max_size: int = 16 * 2**20,
 ) -> HttpResponse:
+    """Send a request, and return its whole answer."""
     response = HttpResponse(max_size)
     try:
         async with ReplicaDeadline(timeout):

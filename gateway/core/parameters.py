@@ -141,11 +141,15 @@ class ChatOnly(TypedDict, total=False):
 
 
 class ChatFields(Sampling, Hints, Conversation, ChatOnly, total=False):
+    """The known fields of a chat request, with their types."""
+
     logprobs: bool | None
     top_logprobs: _Count | None
 
 
 class CompletionFields(Sampling, Hints, total=False):
+    """The known fields of a completions request, with their types."""
+
     prompt: str | list[str] | list[_Count] | list[list[_Count]] | None
     prompt_embeds: str | list[str] | None
     suffix: str | None

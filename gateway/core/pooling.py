@@ -19,6 +19,8 @@ BOOKKEEPING = frozenset({"user", "request_id", "priority"})
 
 @dataclass(slots=True)
 class PoolingRequest:
+    """A request to embed, classify, score or rerank some inputs."""
+
     model: str
     task: Task
     inputs: list[Any]  # To score or rerank: tuples of a query and a document.
@@ -51,6 +53,8 @@ class Result:
 
 @dataclass(slots=True)
 class Results:
+    """The results of a pooling request, in the order of its inputs."""
+
     each: list[Result]
     tokens: int | None = None  # Of all together, which is all that most servers tell.
 

@@ -9,6 +9,8 @@ from gateway.core.parameters import Json
 
 @dataclass(slots=True)
 class Tokenizing:
+    """A request for the token ids of a prompt or a chat."""
+
     subject: str | Json  # A prompt, or the fields of a chat request.
     add_special_tokens: bool | None = None  # None: as for generating from it.
     with_strings: bool = False
@@ -16,6 +18,8 @@ class Tokenizing:
 
 @dataclass(slots=True)
 class Tokenized:
+    """Token ids, and their strings if those were asked for."""
+
     ids: list[int]
     strings: list[str] | None = None
 

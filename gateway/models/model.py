@@ -175,11 +175,15 @@ class Model:
 
     def capabilities(self) -> list[Capabilities]:
         """What each kind of its replicas can do. Weight 0 has no say, unless all have."""
-        return [known for replica in self.pool.kinds if (known := replica.capabilities)]
+        return [
+            capabilities for replica in self.pool.kinds if (capabilities := replica.capabilities)
+        ]
 
     def adapters(self) -> set[str]:
         """The LoRA adapters that its replicas list."""
-        return {adapter for known in self.capabilities() for adapter in known.adapters}
+        return {
+            adapter for capabilities in self.capabilities() for adapter in capabilities.adapters
+        }
 
     def served_name(self) -> str:
         """What the config does not say of the model on the replicas, for cache keys."""
@@ -263,5 +267,5 @@ class Model:
 
 
 def _needed_template(replica: Replica) -> ServedTemplate | None:
-    known = replica.capabilities
-    return known.template if known and "chat" not in known.apis else None
+    capabilities = replica.capabilities
+    return capabilities.template if capabilities and "chat" not in capabilities.apis else None

@@ -30,6 +30,7 @@ class TracingUnavailable(ValueError):
 
 
 def check_tracing(config: TracingConfig) -> None:
+    """Raise if the config asks for spans and OpenTelemetry is not installed."""
     if not config.endpoint:
         return
     try:

@@ -105,8 +105,8 @@ class _Relay(PlannedTask[str]):
     async def carry_out(self, attempt: Attempt, plan: str) -> None:
         operation, limits = self._operation, self.context.target.model.limits
         data = await off_loop_if_heavy(partial(operation.body.written, plan, operation.settled))
-        known = attempt.lease.replica.capabilities
-        path = known.path(operation.path) if known else operation.path
+        capabilities = attempt.lease.replica.capabilities
+        path = capabilities.path(operation.path) if capabilities else operation.path
         request = HttpRequest("POST", path, data, operation.body.content_type)
         operation.reader = reader = AudioReader(operation.sink, limits.max_answer, limits.max_event)
         attempt.send(request, reader, stream=operation.stream)

@@ -94,9 +94,11 @@ class InferOperation(Operation):
         return sum(limit for limit in limits if type(limit) is int and limit > 0)
 
 
-def can_relay(known: Capabilities) -> bool:
+def can_relay(capabilities: Capabilities) -> bool:
     """Whether a replica answers `infer` itself. Triton does not for a model that streams."""
-    return "kserve" in known.apis or ("triton" in known.apis and not known.decoupled)
+    return "kserve" in capabilities.apis or (
+        "triton" in capabilities.apis and not capabilities.decoupled
+    )
 
 
 @dataclass(slots=True)
@@ -145,33 +147,37 @@ class _Relay(PlannedTask[_Plan]):
     def _rank(self, replica: Replica) -> bytes:
         return hashlib.blake2b(f"{self._operation.sequence!r} {replica.name}".encode()).digest()
 
-    def _plan(self, known: Capabilities) -> _Plan:
+    def _plan(self, capabilities: Capabilities) -> _Plan:
         operation, model = self._operation, self.context.target.model
-        if not can_relay(known):
+        if not can_relay(capabilities):
             raise Unsupported(f"The model '{model.name}' takes no tensors.", param="model")
-        if operation.version and operation.version not in known.versions:
+        if operation.version and operation.version not in capabilities.versions:
             raise NotFound(f"The model '{model.name}' has no version '{operation.version[:20]}'.")
         missing = {
             name: value
             for name, value in model.config.defaults.items()
             if name not in operation.fields or name in operation.left_out
         }
-        if adapter := [n for n in missing if n in ADAPTER_FIELDS and n not in known.inputs]:
+        if adapter := [n for n in missing if n in ADAPTER_FIELDS and n not in capabilities.inputs]:
             raise Unsupported(
                 f"The model '{model.name}' is an adapter, and has no input '{adapter[0]}' by which "
                 "`infer` could select it. Use `generate`.",
                 param="model",
             )
-        defaults = [self._tensor(known, n, v) for n, v in missing.items() if n in known.inputs]
-        return _Plan(f"{model_path(known.model, operation.version)}/infer", defaults)
+        defaults = [
+            self._tensor(capabilities, n, v) for n, v in missing.items() if n in capabilities.inputs
+        ]
+        return _Plan(f"{model_path(capabilities.model, operation.version)}/infer", defaults)
 
-    def _tensor(self, known: Capabilities, name: str, value: Any) -> Json:
+    def _tensor(self, capabilities: Capabilities, name: str, value: Any) -> Json:
         """A default value as an input, repeated for each row of the request's batch."""
-        tensor, values = known.inputs[name], value if isinstance(value, list) else [value]
+        tensor, values = capabilities.inputs[name], value if isinstance(value, list) else [value]
         shape = [*[1] * (len(tensor.shape) - 1), len(values)]
-        if known.max_batch_size:
+        if capabilities.max_batch_size:
             shapes = (given.entry["shape"] for given in self._operation.request.inputs.values())
-            shape[0] = min(next((given[0] for given in shapes if given), 1), known.max_batch_size)
+            shape[0] = min(
+                next((given[0] for given in shapes if given), 1), capabilities.max_batch_size
+            )
             values = values * shape[0]
         return {"name": name, "datatype": tensor.datatype, "shape": shape, "data": values}
 

@@ -146,7 +146,9 @@ class PoolingOperation(Operation):
                 model.context_length(()),
             )
             self._backends = Plans(
-                lambda known: pooling_backend(request, known, target.adapter, model.config, encoder)
+                lambda capabilities: pooling_backend(
+                    request, capabilities, target.adapter, model.config, encoder
+                )
             )
         return self._backends
 
@@ -207,8 +209,8 @@ class _Batch(PlannedTask[tuple[PoolingBackend, PoolingPlan]]):
         )
         self._results = Results([])
 
-        def plan(known: Capabilities) -> tuple[PoolingBackend, PoolingPlan]:
-            backend = whole.backends(context.target).get(known)
+        def plan(capabilities: Capabilities) -> tuple[PoolingBackend, PoolingPlan]:
+            backend = whole.backends(context.target).get(capabilities)
             if isinstance(backend, InvalidRequest):
                 raise backend
             return backend, backend.plan(request)
@@ -218,7 +220,9 @@ class _Batch(PlannedTask[tuple[PoolingBackend, PoolingPlan]]):
     async def results(self) -> list[Result]:
         # Tokenising comes first, so that `accepts` is quick while balancing.
         kinds = self.context.target.model.capabilities()
-        await off_loop_if_large(self._size, lambda: [self.plans.get(known) for known in kinds])
+        await off_loop_if_large(
+            self._size, lambda: [self.plans.get(capabilities) for capabilities in kinds]
+        )
         await self.perform()
         if any(result.tokens is None for result in self._results.each):
             await off_loop_if_large(self._size, self._count_tokens)
@@ -236,16 +240,16 @@ class _Batch(PlannedTask[tuple[PoolingBackend, PoolingPlan]]):
         self, attempt: Attempt, request: HttpRequest, backend: PoolingBackend, plan: PoolingPlan
     ) -> HttpResponse:
         """Try the plan's other path if the usual one is absent, and remember which it was."""
-        known = attempt.lease.replica.capabilities
-        if known and plan.other_path:
+        capabilities = attempt.lease.replica.capabilities
+        if capabilities and plan.other_path:
             first, second = request, replace(request, path=plan.other_path)
-            if request.path in known.absent:
+            if request.path in capabilities.absent:
                 first, second = second, first
             try:
                 return await self.ask(attempt, first, backend.failure)
             except RouteAbsent:
-                known.absent.add(first.path)
-                known.absent.discard(second.path)
+                capabilities.absent.add(first.path)
+                capabilities.absent.discard(second.path)
                 request = second
         return await self.ask(attempt, request, backend.failure)
 

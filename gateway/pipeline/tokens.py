@@ -134,8 +134,8 @@ class _Tokens:
         if special is None:
             # Most chat routes add nothing to what the template has written.
             as_written = any(
-                "chat" in known.apis and not known.traits.chat_adds_special_tokens
-                for known in self.model.capabilities()
+                "chat" in capabilities.apis and not capabilities.traits.chat_adds_special_tokens
+                for capabilities in self.model.capabilities()
             )
             special = not (prompt.templating.bos or as_written)
         return prompt.text, replace(request, subject=prompt.text, add_special_tokens=special)
@@ -150,8 +150,8 @@ class _Tokens:
         assert isinstance(request.subject, dict)
         has_media = bool(await off_loop_if_heavy(partial(media_parts, request.subject["messages"])))
 
-        def suits(known: Capabilities, routes: TokenRoutes) -> bool:
-            return "chat" in known.apis and (routes.counts_media or not has_media)
+        def suits(capabilities: Capabilities, routes: TokenRoutes) -> bool:
+            return "chat" in capabilities.apis and (routes.counts_media or not has_media)
 
         asking = _Asking(self, lambda to, post: to.tokenize(post, request), otherwise, suits)
         return await asking.answer()
@@ -175,9 +175,9 @@ class _Asking(PlannedTask[TokenRoutes], Generic[T]):
         otherwise: InvalidRequest,
         suits: Callable[[Capabilities, TokenRoutes], bool] = lambda *_: True,
     ) -> None:
-        def routes_of(known: Capabilities) -> TokenRoutes:
-            routes = token_routes(known)
-            if routes is None or not suits(known, routes):
+        def routes_of(capabilities: Capabilities) -> TokenRoutes:
+            routes = token_routes(capabilities)
+            if routes is None or not suits(capabilities, routes):
                 raise otherwise
             return routes
 
@@ -192,11 +192,11 @@ class _Asking(PlannedTask[TokenRoutes], Generic[T]):
         return self._answer
 
     async def carry_out(self, attempt: Attempt, plan: TokenRoutes) -> None:
-        known = attempt.lease.replica.capabilities
-        assert known
+        capabilities = attempt.lease.replica.capabilities
+        assert capabilities
 
         async def post(path: str, body: Json) -> Json:
-            named = {"model": known.name_for(self.context.target.adapter), **body}
+            named = {"model": capabilities.name_for(self.context.target.adapter), **body}
             data = await off_loop_if_heavy(partial(dump, named))
             return parse(bytes((await self.ask(attempt, HttpRequest("POST", path, data))).body))
 
@@ -214,4 +214,4 @@ def _encode(tokenizer: Tokenizer, text: str, request: Tokenizing) -> Tokenized:
 
 
 def _has_chat_route(model: Model) -> bool:
-    return any("chat" in known.apis for known in model.capabilities())
+    return any("chat" in capabilities.apis for capabilities in model.capabilities())

@@ -58,7 +58,10 @@ async def _tokenizer_info(call: HttpCall) -> None:
     model = (await call.runtime.catalog.find(name, call.caller)).model
     await model.until_usable()
     special = dict.fromkeys(("bos_token", "eos_token", "pad_token"))
-    if served := next((known.template for known in model.capabilities() if known.template), None):
+    if served := next(
+        (capabilities.template for capabilities in model.capabilities() if capabilities.template),
+        None,
+    ):
         special |= {"bos_token": served.bos_token or None, "eos_token": served.eos_token or None}
     call.respond_json(special | (model.files.special_tokens if model.files else {}))
 

@@ -120,17 +120,20 @@ async def _index(call: HttpCall) -> None:
 
 async def _metadata(call: HttpCall) -> None:
     name, model = await _versioned_in_path(call)
-    known = _described_by(call, model)
-    page = known.metadata if known and known.metadata else triton.METADATA
+    capabilities = _described_by(call, model)
+    page = capabilities.metadata if capabilities and capabilities.metadata else triton.METADATA
     call.respond_json(page | {"name": name, "versions": _versions(model)})
 
 
 async def _config(call: HttpCall) -> None:
     name, model = await _versioned_in_path(call)
-    known = _described_by(call, model)
-    if known and known.config is None:
+    capabilities = _described_by(call, model)
+    if capabilities and capabilities.config is None:
         raise NotFound(f"The replicas of the model '{name}' show no configuration.")
-    call.respond_json((known.config if known and known.config else triton.CONFIG) | {"name": name})
+    call.respond_json(
+        (capabilities.config if capabilities and capabilities.config else triton.CONFIG)
+        | {"name": name}
+    )
 
 
 async def _ready(call: HttpCall) -> None:
@@ -159,7 +162,9 @@ def _in_use(model: Model) -> list[Capabilities]:
 
 def _relays(model: Model) -> bool:
     """Whether `infer` goes to the replicas as it is. If not, it is served as `generate`."""
-    return not any(known.apis and not can_relay(known) for known in _in_use(model))
+    return not any(
+        capabilities.apis and not can_relay(capabilities) for capabilities in _in_use(model)
+    )
 
 
 def _described_by(call: HttpCall, model: Model) -> Capabilities | None:
@@ -167,13 +172,24 @@ def _described_by(call: HttpCall, model: Model) -> Capabilities | None:
     in_use, version = _in_use(model), call.path_parameter("version")
     if not in_use and model.config.api == "kserve":
         raise Unavailable(f"No replica of the model '{model.name}' has been reached yet.")
-    relaying = (known for known in in_use if can_relay(known) and _relays(model))
-    return next((known for known in relaying if not version or version in known.versions), None)
+    relaying = (
+        capabilities for capabilities in in_use if can_relay(capabilities) and _relays(model)
+    )
+    return next(
+        (
+            capabilities
+            for capabilities in relaying
+            if not version or version in capabilities.versions
+        ),
+        None,
+    )
 
 
 def _versions(model: Model) -> list[str]:
     """Those that a path may name: any for a relayed model, else the one that answers."""
-    if _relays(model) and (held := {v for known in _in_use(model) for v in known.versions}):
+    if _relays(model) and (
+        held := {v for capabilities in _in_use(model) for v in capabilities.versions}
+    ):
         return in_order(held)
     return [_default_version(model)]
 
@@ -181,12 +197,12 @@ def _versions(model: Model) -> list[str]:
 def _default_version(model: Model) -> str:
     """That of the first replica, since this is on the way of every `generate`."""
     in_use = (r.capabilities for r in model.pool.replicas if r.config.weight)
-    return next((known.versions[-1] for known in in_use if known), "1")
+    return next((capabilities.versions[-1] for capabilities in in_use if capabilities), "1")
 
 
 def _require_version(model: Model, version: str) -> None:
     """Raise unless this is the version that every replica uses if none is named."""
-    in_use = {known.versions[-1] for known in _in_use(model)} or {"1"}
+    in_use = {capabilities.versions[-1] for capabilities in _in_use(model)} or {"1"}
     if in_use == {version}:
         return
     if not _in_use(model):

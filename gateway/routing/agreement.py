@@ -59,10 +59,14 @@ class Agreement:
         if found.match == "name":
             self._matches[name, replica.config.url] = found.engine
             for peer in peers if replica.weight else ():
-                known = peer.capabilities
-                if known and known.match == "only_model" and _is_comparable(known, found.engine):
+                capabilities = peer.capabilities
+                if (
+                    capabilities
+                    and capabilities.match == "only_model"
+                    and _is_comparable(capabilities, found.engine)
+                ):
                     peer.health.lost_model(
-                        f"The server holds {known.listed_as}, but not {name}. {_ADVICE}"
+                        f"The server holds {capabilities.listed_as}, but not {name}. {_ADVICE}"
                     )
             if name in self._agreed and replica.weight:
                 self._agree(name, name)

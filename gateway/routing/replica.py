@@ -35,7 +35,7 @@ class Replica:
 
     def status(self) -> Json:
         """What `/admin/status` shows of it."""
-        health, known = self.health, self.capabilities
+        health, capabilities = self.health, self.capabilities
         draining = health.healthy and not self.weight
         return {
             "name": self.name,
@@ -47,11 +47,11 @@ class Replica:
             "in_flight": self.in_flight,
             "requests": self.stats.requests,
             "failures": self.stats.failures,
-            "apis": sorted(known.apis) if known else [],
-            "engine": known.engine if known else None,
-            "model": known.model if known else None,
-            "context_length": known.context_length if known else None,
-            "adapters": sorted(known.adapters) if known else [],
+            "apis": sorted(capabilities.apis) if capabilities else [],
+            "engine": capabilities.engine if capabilities else None,
+            "model": capabilities.model if capabilities else None,
+            "context_length": capabilities.context_length if capabilities else None,
+            "adapters": sorted(capabilities.adapters) if capabilities else [],
         }
 
 

@@ -22,7 +22,7 @@ _LINGER = 20.0
 class ReportingProber(Prober, Protocol):
     """A prober that also reads its replica's metrics."""
 
-    async def read_metrics(self, known: Capabilities) -> EngineMetrics | None:
+    async def read_metrics(self, capabilities: Capabilities) -> EngineMetrics | None:
         """None if the replica has none. Raises `GatewayError`."""
 
 

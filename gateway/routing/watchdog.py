@@ -47,10 +47,10 @@ _BRIEF_CANARY = 4.0
 class Examiner(Protocol):
     """Gets evidence of work from one replica's engine. Both methods raise `GatewayError`."""
 
-    async def read_progress(self, known: Capabilities) -> float | None:
+    async def read_progress(self, capabilities: Capabilities) -> float | None:
         """A counter that moves while the engine generates, if it has one."""
 
-    async def send_canary(self, known: Capabilities, timeout: float) -> None:
+    async def send_canary(self, capabilities: Capabilities, timeout: float) -> None:
         """Have the engine do the smallest piece of real work."""
 
 
@@ -123,9 +123,9 @@ class Watchdog:
 
     async def read_progress(self) -> float | None:
         """The engine's progress counter, if it has one that can be read now."""
-        if known := self._health.capabilities:
+        if capabilities := self._health.capabilities:
             with contextlib.suppress(GatewayError):
-                progress = await self._examiner.read_progress(known)
+                progress = await self._examiner.read_progress(capabilities)
                 self._health.has_counters = progress is not None
                 return progress
         return None
@@ -268,9 +268,9 @@ class Watchdog:
         return self is not accused and self._health.healthy and self.replica.weight > 0
 
     async def _send_canary(self, timeout: float) -> None:
-        if not (known := self._health.capabilities):
+        if not (capabilities := self._health.capabilities):
             raise ReplicaError("The replica cannot be asked.")
-        await self._examiner.send_canary(known, timeout)
+        await self._examiner.send_canary(capabilities, timeout)
 
     def _acquit(self) -> None:
         health, now = self._health, self._clock()

@@ -127,7 +127,7 @@ class HttpConnection(asyncio.Protocol):
         *,
         connections: Connections,
     ) -> None:
-        self.backlog: Backpressure = None
+        self.backpressure: Backpressure = None
         self._app = config.loaded_app
         self._server = server_state
         self._connections = connections
@@ -235,13 +235,13 @@ class HttpConnection(asyncio.Protocol):
 
     def pause_writing(self) -> None:
         """Note that the client is behind in reading."""
-        self.backlog = self._loop.create_future()
+        self.backpressure = self._loop.create_future()
 
     def resume_writing(self) -> None:
         """Note that the client has caught up."""
-        backlog, self.backlog = self.backlog, None
-        if backlog is not None and not backlog.done():
-            backlog.set_result(None)
+        backpressure, self.backpressure = self.backpressure, None
+        if backpressure is not None and not backpressure.done():
+            backpressure.set_result(None)
         if self._exchanges:
             self._answer_next()
 
@@ -322,7 +322,7 @@ class HttpConnection(asyncio.Protocol):
         )
         self._exchanges.append(exchange)
         self._deadline = _NEVER
-        if len(self._exchanges) > 1 or self.backlog is not None:
+        if len(self._exchanges) > 1 or self.backpressure is not None:
             self.pause_reading()
         else:
             self._run(exchange)
@@ -386,7 +386,7 @@ class HttpConnection(asyncio.Protocol):
     def _answer_next(self) -> None:
         """A pipelined request waits its turn, and for the client to read the last response."""
         exchange = self._exchanges[0]
-        if exchange.task is None and self.backlog is None and not self.transport.is_closing():
+        if exchange.task is None and self.backpressure is None and not self.transport.is_closing():
             self._deadline = _NEVER
             if len(self._exchanges) == 1:
                 self.resume_reading()

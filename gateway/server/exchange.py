@@ -21,7 +21,7 @@ class Carrier(Protocol):
     """What an exchange needs of its connection."""
 
     transport: asyncio.Transport
-    backlog: Backpressure
+    backpressure: Backpressure
 
     def common_headers(self) -> Headers:
         """The headers of every response, such as `date`."""
@@ -154,7 +154,7 @@ class ClientExchange:
         carrier = self._carrier
         if not carrier.transport.is_closing():
             carrier.transport.write(data)
-        return carrier.backlog
+        return carrier.backpressure
 
     def end(self, data: bytes = b"") -> None:
         """Send the last part of the body."""
@@ -196,8 +196,10 @@ class ClientExchange:
             self.start(message["status"], headers)
         elif not message.get("more_body"):
             self.end(message.get("body", b""))
-        elif self.scope["method"] != "HEAD" and (backlog := self.write(message.get("body", b""))):
-            await asyncio.wait([backlog])
+        elif self.scope["method"] != "HEAD" and (
+            backpressure := self.write(message.get("body", b""))
+        ):
+            await asyncio.wait([backpressure])
 
     def _begin(self, status: int, headers: Headers, last_lines: bytes) -> None:
         self._started = True

@@ -59,7 +59,7 @@ class AsgiWriter:
         self._task = asyncio.current_task()
         self._messages: deque[Message] = deque()
         self._unsent = 0
-        self._backlog: Backpressure = None
+        self._backpressure: Backpressure = None
         self._sender: asyncio.Task[None] | None = None
         self._watcher: asyncio.Task[None] | None = None
 
@@ -83,9 +83,9 @@ class AsgiWriter:
     def write(self, data: bytes) -> Backpressure:
         """Send a part of the body. If the client is behind, the result tells when to go on."""
         self._queue(data, more=True)
-        if self._unsent > _HIGH_WATER and self._backlog is None:
-            self._backlog = asyncio.get_running_loop().create_future()
-        return self._backlog
+        if self._unsent > _HIGH_WATER and self._backpressure is None:
+            self._backpressure = asyncio.get_running_loop().create_future()
+        return self._backpressure
 
     def end(self, data: bytes = b"") -> None:
         """Send the last part of the body."""
@@ -123,9 +123,9 @@ class AsgiWriter:
             self._leave()
         finally:
             self._sender, self._unsent = None, 0
-            backlog, self._backlog = self._backlog, None
-            if backlog is not None and not backlog.done():
-                backlog.set_result(None)
+            backpressure, self._backpressure = self._backpressure, None
+            if backpressure is not None and not backpressure.done():
+                backpressure.set_result(None)
 
     async def _watch(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":

@@ -208,7 +208,7 @@ class Connection(asyncio.Protocol):
         self._unanswered: Body | None = None
         self._unsent: Iterator[bytes] | None = None  # The rest of a large request.
         self._is_full = False
-        self._backlog: Backpressure = None
+        self._backpressure: Backpressure = None
         self._unread = b""  # What waits for a later turn. Reading is paused meanwhile.
 
     def start(self, message: Body, exchange: ReplicaExchange) -> None:
@@ -226,7 +226,7 @@ class Connection(asyncio.Protocol):
 
     def close(self) -> None:
         """Drop the connection, and tell the exchange nothing more."""
-        self._exchange = self._unanswered = self._unsent = self._backlog = None
+        self._exchange = self._unanswered = self._unsent = self._backpressure = None
         self._unread = b""
         # Unlike `close`, this waits neither for unsent bytes nor for a TLS farewell.
         self._socket.abort()
@@ -261,18 +261,18 @@ class Connection(asyncio.Protocol):
         if complete:
             # First, so that a receiver that aborts on seeing the end costs no connection.
             self._release(exchange)
-        backlog = exchange.deliver(head, body)
+        backpressure = exchange.deliver(head, body)
         if complete or error is not None:
             exchange.abort(error)
-        elif (backlog is not None or self._unread) and self._exchange is exchange:
-            self._pause(backlog or _next_turn())
+        elif (backpressure is not None or self._unread) and self._exchange is exchange:
+            self._pause(backpressure or _next_turn())
 
     def connection_lost(self, error: Exception | None) -> None:
         """End the exchange, or send it again if a kept connection turned out to be stale."""
         while self._unread:
             self.data_received(b"")
         exchange, unanswered = self._exchange, self._unanswered
-        self._exchange = self._unanswered = self._unsent = self._backlog = None
+        self._exchange = self._unanswered = self._unsent = self._backpressure = None
         if exchange is None:
             self._pool.discard(self._target.endpoint, self)
         elif unanswered is not None:
@@ -301,23 +301,23 @@ class Connection(asyncio.Protocol):
         if not self._reader.reusable or self._unread or unsent:
             self.close()
             return
-        if self._backlog is not None:
-            self._resume(self._backlog)
+        if self._backpressure is not None:
+            self._resume(self._backpressure)
         self._reused = True
         self._reader.expect_response()
         self._pool.put(self._target.endpoint, self)
 
-    def _pause(self, backlog: asyncio.Future[None]) -> None:
-        if self._backlog is None:
+    def _pause(self, backpressure: asyncio.Future[None]) -> None:
+        if self._backpressure is None:
             self._socket.pause_reading()
-        self._backlog = backlog
-        backlog.add_done_callback(self._resume)
+        self._backpressure = backpressure
+        backpressure.add_done_callback(self._resume)
 
-    def _resume(self, backlog: asyncio.Future[None]) -> None:
-        if backlog is self._backlog and self._unread:
+    def _resume(self, backpressure: asyncio.Future[None]) -> None:
+        if backpressure is self._backpressure and self._unread:
             self.data_received(b"")
-        if backlog is self._backlog and not self._unread:
-            self._backlog = None
+        if backpressure is self._backpressure and not self._unread:
+            self._backpressure = None
             self._socket.resume_reading()
 
 

@@ -173,9 +173,9 @@ class StockTransport:
             raise compressed()
         exchange.deliver((response.status_code, headers), b"")
         async for data in cast(httpx.AsyncByteStream, response.stream):
-            if backlog := exchange.deliver(None, data):
+            if backpressure := exchange.deliver(None, data):
                 # Awaited directly, it would be cancelled with this task.
-                await asyncio.wait([backlog])
+                await asyncio.wait([backpressure])
             if exchange.receiver is None:
                 return False
         await response.aclose()

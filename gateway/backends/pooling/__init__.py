@@ -12,12 +12,12 @@ __all__ = ["EncoderFiles", "pooling_backend"]
 
 def pooling_backend(
     request: PoolingRequest,
-    known: Capabilities,
+    capabilities: Capabilities,
     adapter: str | None,
     config: ModelConfig,
     encoder: EncoderFiles,
 ) -> PoolingBackend:
     """The request's way to such a replica. Raises `InvalidRequest` if there is none."""
-    if "kserve" in known.apis:
-        return KServeBackend(request, known, config, encoder)
-    return RelayBackend(request, known, known.name_for(adapter), config.labels)
+    if "kserve" in capabilities.apis:
+        return KServeBackend(request, capabilities, config, encoder)
+    return RelayBackend(request, capabilities, capabilities.name_for(adapter), config.labels)

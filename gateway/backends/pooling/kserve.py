@@ -40,7 +40,7 @@ class KServeBackend:
     def __init__(
         self,
         request: PoolingRequest,
-        known: Capabilities,
+        capabilities: Capabilities,
         config: ModelConfig,
         encoder: EncoderFiles,
     ) -> None:
@@ -48,11 +48,11 @@ class KServeBackend:
             raise wrong_task(request, "only vLLM has that route")
         if request.form != "text":
             raise wrong_form(request)
-        self._request, self._known, self._encoder = request, known, encoder
-        self._decoder = OutputDecoder(request, known.outputs, config, encoder)
+        self._request, self._capabilities, self._encoder = request, capabilities, encoder
+        self._decoder = OutputDecoder(request, capabilities.outputs, config, encoder)
         # An embedding model scores a pair by the cosine of its two vectors.
         self._by_cosine = request.has_pairs and self._decoder.kind == "vectors"
-        by_role = {plain_name(name): tensor for name, tensor in known.inputs.items()}
+        by_role = {plain_name(name): tensor for name, tensor in capabilities.inputs.items()}
         self._ids = by_role.get("input_ids")
         honoured = {"use_activation", "encoding_format"}
         if request.task == "embed":
@@ -107,7 +107,7 @@ class KServeBackend:
         return triton_failure(status, body)
 
     def _find_texts(self) -> dict[str, Tensor]:
-        inputs = self._known.inputs
+        inputs = self._capabilities.inputs
         names = [name for name, tensor in inputs.items() if tensor.datatype == "BYTES"]
         holds_pair = len(names) == 1 and inputs[names[0]].shape[-1:] == (2,)
         if self._request.has_pairs and not self._by_cosine:
@@ -127,8 +127,8 @@ class KServeBackend:
     def _find_most_rows(self, first_dimension: int) -> int:
         if first_dimension > 0:
             return first_dimension
-        most = self._known.max_batch_size or _MODEST_BATCH
-        is_per_token = len(self._known.outputs[self._decoder.output].shape) > 2
+        most = self._capabilities.max_batch_size or _MODEST_BATCH
+        is_per_token = len(self._capabilities.outputs[self._decoder.output].shape) > 2
         return min(most, _MODEST_BATCH) if is_per_token else most
 
     def _tokens(self, item: Any, name: str) -> Tokens:
@@ -157,13 +157,13 @@ class KServeBackend:
         if self._ids:
             pad_id = self._encoder.config.get("pad_token_id")
             pad_id = pad_id if isinstance(pad_id, int) and pad_id > 0 else 0
-            inputs = _token_tensors(self._known.inputs, rows, pad_id)
+            inputs = _token_tensors(self._capabilities.inputs, rows, pad_id)
         else:
             inputs = _text_tensors(self._texts, rows)
         # Binary is a fifth of the size, needs no parsing, and is the only way to get FP16.
         output: Json = {"name": self._decoder.output, "parameters": {"binary_data": True}}
         body = dump({"inputs": inputs, "outputs": [output]})
-        return HttpRequest("POST", f"{model_path(self._known.model)}/infer", body)
+        return HttpRequest("POST", f"{model_path(self._capabilities.model)}/infer", body)
 
     def _rows(self, responses: list[HttpResponse], parts: list[list[Any]]) -> Iterator[Row]:
         for response, part in zip(responses, parts, strict=True):

@@ -35,30 +35,34 @@ class RelayBackend:
     dropped: tuple[str, ...] = ()
 
     def __init__(
-        self, request: PoolingRequest, known: Capabilities, name: str, labels: list[str] | None
+        self,
+        request: PoolingRequest,
+        capabilities: Capabilities,
+        name: str,
+        labels: list[str] | None,
     ) -> None:
-        server = known.traits.pooling
+        server = capabilities.traits.pooling
         if server is None:
             raise wrong_task(request, "its replicas generate text; for others set `api: kserve`")
         by_reranking = request.task == "score" and "score" not in server.paths
         self._task = "rerank" if by_reranking else request.task
         if self._task not in server.paths:
-            raise wrong_task(request, f"{known.engine} has no route for that")
+            raise wrong_task(request, f"{capabilities.engine} has no route for that")
         if not _takes(server, request):
             raise wrong_form(request)
         if not server.takes_options:
-            screen_options(request.fields, (), known.engine)
+            screen_options(request.fields, (), capabilities.engine)
         self._request, self._name, self._labels = request, name, labels
-        self._known, self._server = known, server
-        self._path = known.path(server.paths[self._task])
+        self._capabilities, self._server = capabilities, server
+        self._path = capabilities.path(server.paths[self._task])
         other_path = server.other_paths.get(self._task)
-        self._other_path = other_path and known.path(other_path)
+        self._other_path = other_path and capabilities.path(other_path)
         self._ranks_labels = server.ranks_labels and request.task == "classify"
         one_id_list = server.one_id_list and (request.task, request.form) == ("classify", "tokens")
         self._singly = one_id_list or server.batch_size == 1
         # Some rerankers read all the documents together.
         usual = sys.maxsize if request.has_pairs else _BATCH_SIZE
-        self.batch_size = min(usual, known.max_batch_size or server.batch_size or usual)
+        self.batch_size = min(usual, capabilities.max_batch_size or server.batch_size or usual)
 
     def plan(self, batch: PoolingRequest) -> PoolingPlan:
         parts = self._parts(batch)
@@ -75,7 +79,7 @@ class RelayBackend:
         )
 
     def failure(self, status: int, body: bytes) -> GatewayError:
-        error = engine_failure(self._known, status, body)
+        error = engine_failure(self._capabilities, status, body)
         if self._request.form == "tokens" and type(error) is InvalidRequest:
             error.message += f" {TOKEN_IDS_ADVICE}"
         return error
@@ -119,7 +123,7 @@ class RelayBackend:
 
     def _classes(self, ranking: list[Json]) -> Json:
         scores = {entry["label"]: entry["score"] for entry in ranking}
-        probs = [scores[label] for label in self._known.labels]
+        probs = [scores[label] for label in self._capabilities.labels]
         return {"label": ranking[0]["label"], "probs": probs, "num_classes": len(probs)}
 
     def _result(self, item: Json) -> Result:

@@ -65,8 +65,8 @@ class ReplicaProber:
         found = found or await self.identify()
         return known if found == known else found
 
-    async def read_metrics(self, known: Capabilities) -> EngineMetrics | None:
-        return await self._metrics.read(known)
+    async def read_metrics(self, capabilities: Capabilities) -> EngineMetrics | None:
+        return await self._metrics.read(capabilities)
 
     async def _identify_triton(self, is_triton: bool) -> Capabilities | None:
         asker, wanted = self._asker, self._wanted

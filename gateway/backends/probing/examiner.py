@@ -31,17 +31,17 @@ class MetricsReader:
         """The replica may have restarted with other flags."""
         self._useless.clear()
 
-    async def read(self, known: Capabilities) -> EngineMetrics | None:
-        names = known.traits.metrics
-        if names is None or known.asleep:  # Asking would wake it.
+    async def read(self, capabilities: Capabilities) -> EngineMetrics | None:
+        names = capabilities.traits.metrics
+        if names is None or capabilities.asleep:  # Asking would wake it.
             return None
         for page in names.pages:
             if page in self._useless:
                 continue
-            response = await self._asker.send(page.format(model=quote(known.model, safe="")))
+            response = await self._asker.send(page.format(model=quote(capabilities.model, safe="")))
             if response.status == 200:
                 # Some engines list no series before their first request, so this page stays.
-                return parse_metrics(bytes(response.body), names, known.model)
+                return parse_metrics(bytes(response.body), names, capabilities.model)
             if response.status not in _NOT_SERVED:
                 raise ReplicaError(f"The replica's metrics page has the status {response.status}.")
             self._useless.add(page)
@@ -140,23 +140,23 @@ class ReplicaExaminer:
         self._endpoint = endpoint
         self._read_metrics = read_metrics
 
-    async def read_progress(self, known: Capabilities) -> float | None:
-        metrics = await self._read_metrics(known)
+    async def read_progress(self, capabilities: Capabilities) -> float | None:
+        metrics = await self._read_metrics(capabilities)
         return metrics.progress if metrics else None
 
-    async def send_canary(self, known: Capabilities, timeout: float) -> None:
-        if backend := self._find_backend(known, "chat"):
+    async def send_canary(self, capabilities: Capabilities, timeout: float) -> None:
+        if backend := self._find_backend(capabilities, "chat"):
             try:
                 return await self._generate(backend, timeout)
             except InvalidRequest:
                 pass  # A server of embeddings may have the routes for text, and refuse them.
-        return await self._embed(known, timeout)
+        return await self._embed(capabilities, timeout)
 
     async def _generate(self, backend: Backend, timeout: float) -> None:
         api = "chat" if backend.kind == "chat" else "completions"
-        job = BackendRequest({**_PROMPTS[backend.kind], "max_tokens": 1}, api, stream=False)
-        backend.screen(job)
-        encoded = backend.encode(job)
+        outgoing = BackendRequest({**_PROMPTS[backend.kind], "max_tokens": 1}, api, stream=False)
+        backend.screen(outgoing)
+        encoded = backend.encode(outgoing)
         encoded.request.headers += _HEADERS
         reader = AnswerReader(backend, encoded, _MAX_EVENT, lambda events: None)
         try:
@@ -166,11 +166,11 @@ class ReplicaExaminer:
             raise ReplicaTimeout(f"The replica made no token within {timeout:g} s.") from None
         reader.on_end()
 
-    async def _embed(self, known: Capabilities, timeout: float) -> None:
-        pooling = known.traits.pooling
+    async def _embed(self, capabilities: Capabilities, timeout: float) -> None:
+        pooling = capabilities.traits.pooling
         if pooling and (path := pooling.paths.get("embed")):
-            body = orjson.dumps({"model": known.model, "input": "Hi"})
-            request = HttpRequest("POST", known.path(path), body, headers=_HEADERS)
+            body = orjson.dumps({"model": capabilities.model, "input": "Hi"})
+            request = HttpRequest("POST", capabilities.path(path), body, headers=_HEADERS)
             if (await fetch(self._transport, self._endpoint, request, timeout)).status == 200:
                 return
         raise ReplicaError("The replica takes no canary.")

@@ -195,17 +195,17 @@ async def _read_info(asker: Asker, engine: Engine) -> Json | None:
     return page if isinstance(page, dict) and page.keys() >= set(engine.info.keys) else None
 
 
-async def _check_health(asker: Asker, known: Capabilities) -> None:
-    if path := known.traits.health:
+async def _check_health(asker: Asker, capabilities: Capabilities) -> None:
+    if path := capabilities.traits.health:
         await asker.require_health(path)
 
 
 # Which model it holds.
 
 
-def _with_listing(known: Capabilities, listing: Listing, wanted: Wanted) -> Capabilities:
+def _with_listing(capabilities: Capabilities, listing: Listing, wanted: Wanted) -> Capabilities:
     """Add what the model list tells. Raises `WrongModel` if the wanted model is not there."""
-    engine, by_id = known.traits, {entry["id"]: entry for entry in listing.entries}
+    engine, by_id = capabilities.traits, {entry["id"]: entry for entry in listing.entries}
     entry = next((e for e in listing.entries if wanted.name in _names(e, engine)), None)
     is_named = entry is not None
     if entry is None:
@@ -216,19 +216,19 @@ def _with_listing(known: Capabilities, listing: Listing, wanted: Wanted) -> Capa
             held = ", ".join(by_id) or "no model"
             raise WrongModel(f"The server holds {held}, but not {wanted.name}. Set `model`.")
     if entry is None:
-        return replace(known, model=wanted.name, match="none", listed_as="", owner=None)
+        return replace(capabilities, model=wanted.name, match="none", listed_as="", owner=None)
     base = by_id.get(entry.get("parent") or "", entry)
     context = base.get("max_model_len") or (base.get("meta") or {}).get("n_ctx")
     name = wanted.name if wanted.name_is_set else entry["id"]
     return replace(
-        known,
+        capabilities,
         model=_adapter_name(entry, engine) if entry.get("parent") else name,
         listed_as=entry["id"],
         match="name" if is_named else "only_model",
         owner=entry.get("owned_by"),
         asleep=_load_state(entry) not in (None, "loaded"),
         adapters=frozenset(n for n, other in by_id.items() if _is_adapter_of(other, entry, by_id)),
-        context_length=context if isinstance(context, int) else known.context_length,
+        context_length=context if isinstance(context, int) else capabilities.context_length,
     )
 
 
@@ -264,11 +264,11 @@ def _load_state(entry: Json) -> str | None:
     return status.get("value") if isinstance(status, dict) else None
 
 
-async def _is_awake(asker: Asker, known: Capabilities, listing: Listing) -> bool:
-    entry = next((each for each in listing.entries if each["id"] == known.listed_as), {})
+async def _is_awake(asker: Asker, capabilities: Capabilities, listing: Listing) -> bool:
+    entry = next((each for each in listing.entries if each["id"] == capabilities.listed_as), {})
     if state := _load_state(entry):
         return state == "loaded"
-    return not (await _with_props(asker, replace(known, asleep=False))).asleep
+    return not (await _with_props(asker, replace(capabilities, asleep=False))).asleep
 
 
 # What the engine's own pages add.

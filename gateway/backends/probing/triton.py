@@ -158,35 +158,35 @@ async def identify(asker: Asker, wanted: Wanted) -> Capabilities | None:
         name = await _only_model(asker, index, wanted)
         metadata = await asker.require(model_path(name))
     await _require_ready(asker, name)
-    known = _describe(name, metadata, await asker.optional(f"{model_path(name)}/config"))
-    dialect = engine if engine in DIALECTS else recognise(known.inputs, known.outputs)
+    capabilities = _describe(name, metadata, await asker.optional(f"{model_path(name)}/config"))
+    dialect = engine if engine in DIALECTS else recognise(capabilities.inputs, capabilities.outputs)
     if api == "triton" and dialect is None:
         raise ReplicaError(f"The model {name} has no `text_input`: is it for `api: kserve`?")
     if api == "kserve" or dialect is None:
-        return known
-    known = replace(known, apis=frozenset({"triton"}), engine=dialect)
-    return await _with_steps(asker, known) if known.traits.has_steps else known
+        return capabilities
+    capabilities = replace(capabilities, apis=frozenset({"triton"}), engine=dialect)
+    return await _with_steps(asker, capabilities) if capabilities.traits.has_steps else capabilities
 
 
-async def check(asker: Asker, known: Capabilities) -> bool:
+async def check(asker: Asker, capabilities: Capabilities) -> bool:
     """The periodic probe. Raises if the model is not ready; False if it must be identified anew.
 
     Triton can load another version or configuration under a name that stays ready throughout.
     """
-    await _require_ready(asker, known.model)
-    if known.metadata is None:
+    await _require_ready(asker, capabilities.model)
+    if capabilities.metadata is None:
         return True
-    if known.steps and known.steps.core:
+    if capabilities.steps and capabilities.steps.core:
         # A BLS model stays ready without the models that it calls.
-        await _require_ready(asker, known.steps.core.model)
-    path = model_path(known.model)
+        await _require_ready(asker, capabilities.steps.core.model)
+    path = model_path(capabilities.model)
     metadata = await asker.require(path)
     if metadata is None:
-        raise WrongModel(f"The server no longer holds the model {known.model}.")
-    config = await asker.optional(f"{path}/config") or known.config
-    if (metadata, config) != (known.metadata, known.config):
+        raise WrongModel(f"The server no longer holds the model {capabilities.model}.")
+    config = await asker.optional(f"{path}/config") or capabilities.config
+    if (metadata, config) != (capabilities.metadata, capabilities.config):
         return False
-    return known.steps is None or await _are_unchanged(asker, known.steps)
+    return capabilities.steps is None or await _are_unchanged(asker, capabilities.steps)
 
 
 async def _are_unchanged(asker: Asker, steps: TensorRTSteps) -> bool:
@@ -256,19 +256,21 @@ def _describe(name: str, metadata: Json, config: Json | None) -> Capabilities:
     )
 
 
-async def _with_steps(asker: Asker, known: Capabilities) -> Capabilities:
+async def _with_steps(asker: Asker, capabilities: Capabilities) -> Capabilities:
     """Adds what the models behind an ensemble or a BLS model say of themselves."""
     steps: dict[str, Capabilities] = {}
     parameters: dict[str, str] = {}
-    for name in step_names(known.config or {}):
+    for name in step_names(capabilities.config or {}):
         config = await asker.optional(f"{model_path(name)}/config")
         steps[name] = _describe(name, await asker.optional(model_path(name)) or {}, config)
         parameters |= steps[name].parameters
     if not steps:
-        return known
-    known = replace(known, parameters=parameters | dict(known.parameters))
-    adds_bos = None if is_on(known.parameters, "add_special_tokens", default=True) else False
-    return replace(known, adds_bos=adds_bos, steps=await find_steps(asker, known, steps))
+        return capabilities
+    capabilities = replace(capabilities, parameters=parameters | dict(capabilities.parameters))
+    adds_bos = None if is_on(capabilities.parameters, "add_special_tokens", default=True) else False
+    return replace(
+        capabilities, adds_bos=adds_bos, steps=await find_steps(asker, capabilities, steps)
+    )
 
 
 def _tensors(listed: list[Json] | None) -> dict[str, Tensor]:

@@ -53,16 +53,16 @@ class TritonBackend:
             self._core_path = model_path(steps.core.model, steps.core_version)
             self._can_cancel = "stop" in steps.core.inputs
 
-    def screen(self, job: BackendRequest) -> tuple[str, ...]:
-        return self._dialect_for(job).screen(job)
+    def screen(self, outgoing: BackendRequest) -> tuple[str, ...]:
+        return self._dialect_for(outgoing).screen(outgoing)
 
-    def encode(self, job: BackendRequest) -> EncodedRequest:
-        dialect = self._dialect_for(job)
-        if dialect.needs_seed(job):
-            job = replace(job, fields=job.fields | {"seed": random.getrandbits(63)})
+    def encode(self, outgoing: BackendRequest) -> EncodedRequest:
+        dialect = self._dialect_for(outgoing)
+        if dialect.needs_seed(outgoing):
+            outgoing = replace(outgoing, fields=outgoing.fields | {"seed": random.getrandbits(63)})
         # Triton notices a departed client only when it writes, so whatever can stream does.
-        stream = not job.never_stream and dialect.can_stream(job)
-        inputs, cancel = dialect.inputs(job, stream), None
+        stream = not outgoing.never_stream and dialect.can_stream(outgoing)
+        inputs, cancel = dialect.inputs(outgoing, stream), None
         if self._can_cancel and dialect.needs_cancelling(stream):
             inputs["id"] = secrets.token_hex(16)
             stop = orjson.dumps({"id": inputs["id"], **_STOP})
@@ -70,15 +70,15 @@ class TritonBackend:
         path = self._core_path if dialect is self._core else self._path
         route = "/generate_stream" if stream else "/generate"
         request = HttpRequest("POST", path + route, dump(inputs))
-        return EncodedRequest(request, stream, dialect.decoder(job, stream), cancel)
+        return EncodedRequest(request, stream, dialect.decoder(outgoing, stream), cancel)
 
     def failure(self, status: int, body: bytes) -> GatewayError:
         return triton_failure(status, body)
 
-    def _dialect_for(self, job: BackendRequest) -> Dialect:
+    def _dialect_for(self, outgoing: BackendRequest) -> Dialect:
         """The core's, unless the request has an input that only the ensemble's steps can read."""
         core, own = self._core, self._own
         if core is None:
             return own
-        needs_steps = any(name in own.present and not core.knows(name) for name in job.fields)
-        return own if needs_steps and isinstance(job.fields["prompt"], str) else core
+        needs_steps = any(name in own.present and not core.knows(name) for name in outgoing.fields)
+        return own if needs_steps and isinstance(outgoing.fields["prompt"], str) else core

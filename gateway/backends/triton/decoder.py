@@ -41,7 +41,7 @@ class TritonDecoder:
 
     def __init__(
         self,
-        job: BackendRequest,
+        outgoing: BackendRequest,
         *,
         streamed: bool,
         cumulative: bool,
@@ -49,7 +49,7 @@ class TritonDecoder:
         decodes_tokens_alone: bool,
     ) -> None:
         self.damaged = self.expects_finish = False
-        self._job = job
+        self._outgoing = outgoing
         self._streamed = streamed
         self._cumulative = cumulative and streamed
         self._echo_is_off = echo_is_off
@@ -108,15 +108,15 @@ class TritonDecoder:
             text = self._new_part(text)
         elif _BROKEN in text:
             if self._may_break_characters:
-                raise DamagedStream(self._job.fields)
+                raise DamagedStream(self._outgoing.fields)
             self.damaged = True
         return [Text(0, text)] if text else []
 
     def _undelivered(self, text: str) -> str:
         """A broken stream is asked for again, whole and with its seed, so it begins the same."""
-        if not text.startswith(self._job.delivered):
-            raise DamagedStream(self._job.fields)
-        return text.removeprefix(self._job.delivered)
+        if not text.startswith(self._outgoing.delivered):
+            raise DamagedStream(self._outgoing.fields)
+        return text.removeprefix(self._outgoing.delivered)
 
     def _new_part(self, text: str) -> str:
         # A final U+FFFD is usually half a character, which the next event completes.
@@ -128,8 +128,8 @@ class TritonDecoder:
             self._held = _BROKEN
             return ""
         if not settled.startswith(self._sent):
-            if not self._job.stream:
-                raise DamagedStream(self._job.fields)
+            if not self._outgoing.stream:
+                raise DamagedStream(self._outgoing.fields)
             self.damaged = True
             pairs = enumerate(zip(settled, self._sent, strict=False))
             start = next((at for at, (new, old) in pairs if new != old), len(settled))
@@ -138,7 +138,7 @@ class TritonDecoder:
 
     def _refuse_echo(self, text: str) -> None:
         """An echo is decoded from tokens, so it cannot be cut off reliably."""
-        prompt = self._job.fields["prompt"]
+        prompt = self._outgoing.fields["prompt"]
         if len(text) * 8 < len(prompt):
             return
         # A model may well repeat a plain prompt, but not one with turn markers.
@@ -155,7 +155,7 @@ class TritonDecoder:
         if "error" in outputs:
             raise triton_failure(200, orjson.dumps(outputs))
         events: list[Event] = []
-        if self._job.api == "triton" and not outputs.keys() <= _UNDERSTOOD:
+        if self._outgoing.api == "triton" and not outputs.keys() <= _UNDERSTOOD:
             unknown = {name: value for name, value in outputs.items() if name not in _UNDERSTOOD}
             events.append(Extra(0, "triton", "top", unknown))
         if logprobs := outputs.get("logprobs"):
@@ -187,7 +187,7 @@ class TritonDecoder:
     def _candidate(self, token_id: str, token: Json) -> Json:
         # A token that is half a character, or special, may have no text.
         entry = logprob_entry(token["decoded_token"] or "", token["logprob"])
-        if self._job.api == "triton":
+        if self._outgoing.api == "triton":
             entry |= {"id": int(token_id), "rank": token.get("rank")}
         return entry
 

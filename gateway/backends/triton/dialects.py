@@ -60,14 +60,16 @@ class Dialect:
         )
         self._ours = {self.stream_switch, *self.reserved, *self._switches}
 
-    def screen(self, job: BackendRequest) -> tuple[str, ...]:
+    def screen(self, outgoing: BackendRequest) -> tuple[str, ...]:
         """Name the fields that will be dropped, or raise `Unsupported`."""
-        if job.templating and job.templating.images:
-            self.screen_images(job.templating.images)
-        if found := _guide(job):
+        if outgoing.templating and outgoing.templating.images:
+            self.screen_images(outgoing.templating.images)
+        if found := _guide(outgoing):
             self.screen_guide(*found)
-        unhonoured = [n for n in job.fields if n not in _SETTLED and not self.takes(n, job)]
-        return drop_or_refuse(job.fields, unhonoured, self.capabilities.engine)
+        unhonoured = [
+            n for n in outgoing.fields if n not in _SETTLED and not self.takes(n, outgoing)
+        ]
+        return drop_or_refuse(outgoing.fields, unhonoured, self.capabilities.engine)
 
     def screen_images(self, images: list[str]) -> None:
         raise UnreadableAttachment("This Triton model cannot take images.", param="messages")
@@ -75,13 +77,13 @@ class Dialect:
     def screen_guide(self, name: str, guide: Json) -> None:
         raise refusal(name, "this Triton model has no guided decoding")
 
-    def takes(self, name: str, job: BackendRequest) -> bool:
-        return self.input_for(name, job) is not None
+    def takes(self, name: str, outgoing: BackendRequest) -> bool:
+        return self.input_for(name, outgoing) is not None
 
-    def can_stream(self, job: BackendRequest) -> bool:
+    def can_stream(self, outgoing: BackendRequest) -> bool:
         return self.capabilities.decoupled
 
-    def needs_seed(self, job: BackendRequest) -> bool:
+    def needs_seed(self, outgoing: BackendRequest) -> bool:
         """Whether the gateway has to draw a seed, for the answer to be a fresh sample."""
         return False
 
@@ -89,36 +91,36 @@ class Dialect:
         """Whether the work goes on after the connection is closed, until it is stopped by id."""
         return False
 
-    def inputs(self, job: BackendRequest, stream: bool) -> Json:
+    def inputs(self, outgoing: BackendRequest, stream: bool) -> Json:
         """The body of the request."""
-        inputs = {**self.prompt(job, stream), **self.options(job), **self._switches}
+        inputs = {**self.prompt(outgoing, stream), **self.options(outgoing), **self._switches}
         if self.stream_switch in self.present:
             inputs[self.stream_switch] = stream
         return inputs
 
-    def prompt(self, job: BackendRequest, stream: bool) -> Json:
-        prompt = job.fields["prompt"]
-        if job.templating:
-            prompt = job.templating.without_bos(prompt, self.capabilities.adds_bos)
+    def prompt(self, outgoing: BackendRequest, stream: bool) -> Json:
+        prompt = outgoing.fields["prompt"]
+        if outgoing.templating:
+            prompt = outgoing.templating.without_bos(prompt, self.capabilities.adds_bos)
         return {"text_input": prompt}
 
-    def options(self, job: BackendRequest) -> Json:
+    def options(self, outgoing: BackendRequest) -> Json:
         options: Json = {}
-        for name, value in job.fields.items():
-            if value not in (None, [], "") and (target := self.input_for(name, job)):
+        for name, value in outgoing.fields.items():
+            if value not in (None, [], "") and (target := self.input_for(name, outgoing)):
                 options[target] = self._fitted(target, value)
         return options
 
-    def decoder(self, job: BackendRequest, stream: bool) -> Decoder:
+    def decoder(self, outgoing: BackendRequest, stream: bool) -> Decoder:
         return TritonDecoder(
-            job,
+            outgoing,
             streamed=stream,
             cumulative=self.cumulative,
             echo_is_off=self.can_turn_echo_off,
             decodes_tokens_alone=self.decodes_tokens_alone,
         )
 
-    def input_for(self, name: str, job: BackendRequest) -> str | None:
+    def input_for(self, name: str, outgoing: BackendRequest) -> str | None:
         """The input that takes a field, if there is one."""
         for candidate in self.names.get(name, ()):
             if candidate in self.present:
@@ -126,7 +128,9 @@ class Dialect:
         if name in KNOWN or name in self._ours:
             return None
         # A Triton client's scalars go on as request parameters, which some models read.
-        is_parameter = job.api == "triton" and isinstance(job.fields[name], str | int | float)
+        is_parameter = outgoing.api == "triton" and isinstance(
+            outgoing.fields[name], str | int | float
+        )
         return name if name in self.present or is_parameter else None
 
     def _fitted(self, name: str, value: object) -> object:
@@ -139,9 +143,9 @@ class Dialect:
         return value
 
 
-def _guide(job: BackendRequest) -> tuple[str, Json] | None:
+def _guide(outgoing: BackendRequest) -> tuple[str, Json] | None:
     """The field that constrains the output, and its constraint as vLLM's `structured_outputs`."""
-    fields = job.fields
+    fields = outgoing.fields
     if fields.keys().isdisjoint(_GUIDES):
         return None
     guides: list[tuple[str, Json]] = []
@@ -173,24 +177,24 @@ _COMMON = ("max_tokens", "temperature", "top_p", "top_k", "presence_penalty", "f
 class _TensorRT(Dialect):
     """What all of TensorRT-LLM's models have in common."""
 
-    def options(self, job: BackendRequest) -> Json:
+    def options(self, outgoing: BackendRequest) -> Json:
         """Its `top_k` and `top_p`, and not the temperature, decide whether it samples."""
-        options, fields = super().options(job), job.fields
-        top_k, top_p = self.input_for("top_k", job), self.input_for("top_p", job)
+        options, fields = super().options(outgoing), outgoing.fields
+        top_k, top_p = self.input_for("top_k", outgoing), self.input_for("top_p", outgoing)
         if top_k and top_p and fields.get("top_p") == 0:
             del options[top_p]  # Zero is out of its range.
             options[top_k] = 1
-        elif top_p and _samples(job):
+        elif top_p and _samples(outgoing):
             options.setdefault(top_p, 1.0)
         elif top_k and top_p in options and fields.get("temperature") == 0:
             options[top_k] = 1  # With `top_p` alone, it would sample at temperature 1.
         return options
 
 
-def _samples(job: BackendRequest) -> bool:
+def _samples(outgoing: BackendRequest) -> bool:
     """OpenAI's APIs sample by default. A Triton client expects the server's own default."""
-    temperature = job.fields.get("temperature")
-    return job.api != "triton" if temperature is None else bool(temperature)
+    temperature = outgoing.fields.get("temperature")
+    return outgoing.api != "triton" if temperature is None else bool(temperature)
 
 
 class TensorRTEnsemble(_TensorRT):
@@ -218,21 +222,25 @@ class TensorRTEnsemble(_TensorRT):
             raise refusal(name, NO_GUIDED_DECODER)
         _guide_inputs(name, guide)
 
-    def can_stream(self, job: BackendRequest) -> bool:
+    def can_stream(self, outgoing: BackendRequest) -> bool:
         return self.capabilities.decoupled and self._streams_well
 
-    def needs_seed(self, job: BackendRequest) -> bool:
+    def needs_seed(self, outgoing: BackendRequest) -> bool:
         # Without a seed it takes 0, and would give every request the same sample.
-        return job.fields.get("seed") is None and _samples(job) and self.takes("seed", job)
+        return (
+            outgoing.fields.get("seed") is None
+            and _samples(outgoing)
+            and self.takes("seed", outgoing)
+        )
 
     def needs_cancelling(self, stream: bool) -> bool:
         # Triton does not tell a step that is already running that the client has left.
         return bool(self.capabilities.steps and self.capabilities.steps.passes_id)
 
-    def options(self, job: BackendRequest) -> Json:
-        limit = self.input_for("max_tokens", job) or "max_tokens"
-        options = {limit: job.fields["max_tokens"], **super().options(job)}
-        return options | _guide_inputs(*found) if (found := _guide(job)) else options
+    def options(self, outgoing: BackendRequest) -> Json:
+        limit = self.input_for("max_tokens", outgoing) or "max_tokens"
+        options = {limit: outgoing.fields["max_tokens"], **super().options(outgoing)}
+        return options | _guide_inputs(*found) if (found := _guide(outgoing)) else options
 
     def _keeps_spaces(self) -> bool:
         """Whether tokens decoded one by one add up to the text. Llama 2's and Mistral's do not."""
@@ -307,13 +315,13 @@ class Vllm(Dialect):
     )
     handles = frozenset({"lora_name"})
 
-    def screen(self, job: BackendRequest) -> tuple[str, ...]:
-        least, most = job.fields.get("min_tokens"), job.fields.get("max_tokens")
+    def screen(self, outgoing: BackendRequest) -> tuple[str, ...]:
+        least, most = outgoing.fields.get("min_tokens"), outgoing.fields.get("max_tokens")
         if least and most is not None and least > most:
             raise InvalidRequest(
                 f"'min_tokens' is {least}, above the limit of {most} tokens.", param="min_tokens"
             )
-        return super().screen(job)
+        return super().screen(outgoing)
 
     def screen_images(self, images: list[str]) -> None:
         if "image" not in self.present:
@@ -329,14 +337,14 @@ class Vllm(Dialect):
         if "return_finish_reason" not in self.present:
             raise refusal(name, "Triton's vLLM backend has guided decoding from release 25.01 on")
 
-    def takes(self, name: str, job: BackendRequest) -> bool:
+    def takes(self, name: str, outgoing: BackendRequest) -> bool:
         if name == "logprobs":
             return "return_logprobs" in self.present
-        return name in self._sampling or super().takes(name, job)
+        return name in self._sampling or super().takes(name, outgoing)
 
-    def options(self, job: BackendRequest) -> Json:
-        fields, templating = job.fields, job.templating
-        options = super().options(job)
+    def options(self, outgoing: BackendRequest) -> Json:
+        fields, templating = outgoing.fields, outgoing.templating
+        options = super().options(outgoing)
         sampling = {n: v for n, v in fields.items() if n in self._sampling and v is not None}
         if sampling.get("top_p") == 0:
             sampling |= {"top_p": 1, "top_k": 1}  # Zero is out of its range.
@@ -345,7 +353,7 @@ class Vllm(Dialect):
         if not is_neutral("logprobs", fields.get("logprobs")):
             sampling["logprobs"] = fields["logprobs"]
             options["return_logprobs"] = True
-        if found := _guide(job):
+        if found := _guide(outgoing):
             # Release 25.11 renamed the key, and added this input. Each refuses the other name.
             key = "structured_outputs" if "embedding_request" in self.present else "guided_decoding"
             sampling[key] = orjson.dumps(found[1]).decode()
@@ -357,9 +365,9 @@ class Vllm(Dialect):
             options["image"] = [url.partition(",")[2] for url in templating.images]
         return options | {"sampling_parameters": orjson.dumps(sampling).decode()}
 
-    def input_for(self, name: str, job: BackendRequest) -> str | None:
+    def input_for(self, name: str, outgoing: BackendRequest) -> str | None:
         # Beside `sampling_parameters`, loose request parameters have no effect.
-        return super().input_for(name, job) if name in self.present else None
+        return super().input_for(name, outgoing) if name in self.present else None
 
     def _stop_by_ids(self, sampling: Json, end_ids: tuple[int, ...]) -> None:
         """A stop string delays the whole stream by its length, and an id does not."""

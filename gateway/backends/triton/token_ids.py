@@ -53,32 +53,32 @@ class TensorRTCore(TensorRTEnsemble):
         """Whether a field that the ensemble takes can be given to the core instead."""
         return name in self.present or name in self.names or name in _DONE_HERE
 
-    def screen(self, job: BackendRequest) -> tuple[str, ...]:
-        if not (self.vocabulary and self.vocabulary.tokenizer and self._model_end_ids(job)):
+    def screen(self, outgoing: BackendRequest) -> tuple[str, ...]:
+        if not (self.vocabulary and self.vocabulary.tokenizer and self._model_end_ids(outgoing)):
             raise Unsupported(
                 "This Triton model takes token ids. Set a `tokenizer` for it that has a "
                 "tokenizer.json and names its `eos_token`.",
                 param="model",
             )
-        dropped = super().screen(job)
+        dropped = super().screen(outgoing)
         # A large request is screened off the event loop, so this is the time to tokenise.
-        self._prompt_ids(job)
+        self._prompt_ids(outgoing)
         return dropped
 
-    def takes(self, name: str, job: BackendRequest) -> bool:
-        return name in _DONE_HERE or super().takes(name, job)
+    def takes(self, name: str, outgoing: BackendRequest) -> bool:
+        return name in _DONE_HERE or super().takes(name, outgoing)
 
-    def can_stream(self, job: BackendRequest) -> bool:
+    def can_stream(self, outgoing: BackendRequest) -> bool:
         # Beam search changes its mind about earlier tokens.
-        return self.capabilities.decoupled and job.fields.get("beam_width", 1) == 1
+        return self.capabilities.decoupled and outgoing.fields.get("beam_width", 1) == 1
 
     def needs_cancelling(self, stream: bool) -> bool:
         return not stream
 
-    def prompt(self, job: BackendRequest, stream: bool) -> Json:
-        ids, fields = self._prompt_ids(job), job.fields
+    def prompt(self, outgoing: BackendRequest, stream: bool) -> Json:
+        ids, fields = self._prompt_ids(outgoing), outgoing.fields
         inputs: Json = {"input_ids": ids.tolist(), "input_lengths": len(ids)}
-        ends = self._end_ids(job)
+        ends = self._end_ids(outgoing)
         if ends:
             inputs["end_id"] = ends[0]
         stops = [[token_id] for token_id in (*ends[1:], *(fields.get("stop_token_ids") or ()))]
@@ -92,56 +92,58 @@ class TensorRTCore(TensorRTEnsemble):
                 inputs[f"{name}_words_list"] = _word_list(words)
         return inputs
 
-    def decoder(self, job: BackendRequest, stream: bool) -> Decoder:
-        fields, prompt = job.fields, self._prompt_ids(job)
-        opens_turn = job.templating and job.templating.opens_turn_at == len(fields["prompt"])
+    def decoder(self, outgoing: BackendRequest, stream: bool) -> Decoder:
+        fields, prompt = outgoing.fields, self._prompt_ids(outgoing)
+        opens_turn = outgoing.templating and outgoing.templating.opens_turn_at == len(
+            fields["prompt"]
+        )
         detokenizer = self._tokenizer.detokenizer(
-            skip_special_tokens=self._skips_special(job), continues=not opens_turn
+            skip_special_tokens=self._skips_special(outgoing), continues=not opens_turn
         )
         ends: dict[int, int | None] = {n: n for n in fields.get("stop_token_ids") or ()}
-        ends |= dict.fromkeys(self._end_ids(job))
+        ends |= dict.fromkeys(self._end_ids(outgoing))
         echoes = not (stream or self.can_turn_echo_off) and not is_on(
             self.capabilities.parameters, self.echo_switch, default=False
         )
-        return _TokenDecoder(detokenizer, ends, len(prompt), echoes, job.api == "triton")
+        return _TokenDecoder(detokenizer, ends, len(prompt), echoes, outgoing.api == "triton")
 
     @property
     def _tokenizer(self) -> Tokenizer:
         assert self.vocabulary and self.vocabulary.tokenizer
         return self.vocabulary.tokenizer
 
-    def _end_ids(self, job: BackendRequest) -> list[int]:
+    def _end_ids(self, outgoing: BackendRequest) -> list[int]:
         """The tokens that end this answer. The first is the engine's `end_id`."""
-        ids = [] if job.fields.get("ignore_eos") else self._model_end_ids(job)
-        if type(given := job.fields.get("end_id")) is not int:
+        ids = [] if outgoing.fields.get("ignore_eos") else self._model_end_ids(outgoing)
+        if type(given := outgoing.fields.get("end_id")) is not int:
             return ids
         # It replaces the model's, as it does in the ensemble. A chat still ends with its turn.
-        return [given, *ids] if job.templating else [given]
+        return [given, *ids] if outgoing.templating else [given]
 
-    def _model_end_ids(self, job: BackendRequest) -> list[int]:
+    def _model_end_ids(self, outgoing: BackendRequest) -> list[int]:
         assert self.vocabulary
-        given = job.templating and job.templating.end_token_ids
+        given = outgoing.templating and outgoing.templating.end_token_ids
         ids, steps = list(given or self.vocabulary.end_token_ids), self.capabilities.steps
         if steps and steps.end_id is not None and steps.end_id not in ids:
             ids.append(steps.end_id)
         return ids
 
-    def _skips_special(self, job: BackendRequest) -> bool:
-        if job.templating and job.templating.kept_markers:
+    def _skips_special(self, outgoing: BackendRequest) -> bool:
+        if outgoing.templating and outgoing.templating.kept_markers:
             return False
-        if (asked := job.fields.get("skip_special_tokens")) is not None:
+        if (asked := outgoing.fields.get("skip_special_tokens")) is not None:
             return bool(asked)
         settings = self.capabilities.parameters
-        return bool(job.templating) or is_on(settings, "skip_special_tokens", default=True)
+        return bool(outgoing.templating) or is_on(settings, "skip_special_tokens", default=True)
 
-    def _prompt_ids(self, job: BackendRequest) -> "array[int]":
-        prompt = job.fields["prompt"]
-        if job.tokenized and job.tokenized[0] is prompt:
-            return job.tokenized[1]
+    def _prompt_ids(self, outgoing: BackendRequest) -> "array[int]":
+        prompt = outgoing.fields["prompt"]
+        if outgoing.tokenized and outgoing.tokenized[0] is prompt:
+            return outgoing.tokenized[1]
         if isinstance(prompt, str):
-            adds = job.fields.get("add_special_tokens")
+            adds = outgoing.fields.get("add_special_tokens")
             if adds is None:
-                has_bos = job.templating and job.templating.bos
+                has_bos = outgoing.templating and outgoing.templating.bos
                 adds = not has_bos and self.capabilities.adds_bos is not False
             ids = self._tokenizer.encode(prompt, adds)
         else:
@@ -149,8 +151,8 @@ class TensorRTCore(TensorRTEnsemble):
             self._tokenizer.require_known(ids := prompt)
         if not ids:
             raise InvalidRequest("The prompt must not be empty.", param="prompt")
-        job.tokenized = prompt, array("i", ids)
-        return job.tokenized[1]
+        outgoing.tokenized = prompt, array("i", ids)
+        return outgoing.tokenized[1]
 
     def _words(self, texts: list[str] | None, other_start: str = "") -> list[list[int]]:
         """The ids of each text that has any, also after `other_start`."""
@@ -163,30 +165,34 @@ class TensorRTCore(TensorRTEnsemble):
 
 
 def core_behind(
-    known: Capabilities, config: TritonConfig, vocabulary: Vocabulary | None
+    capabilities: Capabilities, config: TritonConfig, vocabulary: Vocabulary | None
 ) -> TensorRTCore | None:
     """The core of an ensemble or BLS model, if the gateway can do the work of the other steps."""
-    steps = known.steps
-    if not (config.token_ids and steps and steps.core) or why_steps_are_needed(known, vocabulary):
+    steps = capabilities.steps
+    if not (config.token_ids and steps and steps.core) or why_steps_are_needed(
+        capabilities, vocabulary
+    ):
         return None
-    core = replace(steps.core, adds_bos=known.adds_bos, parameters=known.parameters, steps=steps)
+    core = replace(
+        steps.core, adds_bos=capabilities.adds_bos, parameters=capabilities.parameters, steps=steps
+    )
     return TensorRTCore(core, config, vocabulary)
 
 
-def why_steps_are_needed(known: Capabilities, vocabulary: Vocabulary | None) -> str | None:
+def why_steps_are_needed(capabilities: Capabilities, vocabulary: Vocabulary | None) -> str | None:
     """Why the gateway cannot do the work of the steps around a core model; None if it can."""
-    steps, tokenizer = known.steps, vocabulary.tokenizer if vocabulary else None
+    steps, tokenizer = capabilities.steps, vocabulary.tokenizer if vocabulary else None
     if not (steps and steps.stock):
         return "its steps are not NVIDIA's usual three"
     if tokenizer is None:
         return "it has no `tokenizer` with a tokenizer.json"
     if steps.sample_ids is None:
         return "its preprocessing did not answer"
-    ids = tokenizer.encode(steps.sample, known.adds_bos is not False)
+    ids = tokenizer.encode(steps.sample, capabilities.adds_bos is not False)
     if tuple(ids) != steps.sample_ids:
         return "its preprocessing gives other ids than `tokenizer`, which may be another model's"
     if steps.sample_decoded is not None:
-        skips = is_on(known.parameters, "skip_special_tokens", default=True)
+        skips = is_on(capabilities.parameters, "skip_special_tokens", default=True)
         # transformers may tidy the spaces around punctuation and special tokens.
         if "".join(tokenizer.decode(ids, skips).split()) != "".join(steps.sample_decoded.split()):
             return "its postprocessing gives other text than `tokenizer`"

@@ -112,7 +112,7 @@ async def _pooling(subject: Subject) -> Finding:
 
 
 def _decoding_advice(subject: Subject) -> str:
-    if subject.known.traits.protocol == "triton":
+    if subject.capabilities.traits.protocol == "triton":
         return f"{_OWN_TOKENIZER}, and leave `triton.token_ids` on."
     return "Try the server's other route, with `api: chat` or `api: completions`."
 
@@ -127,7 +127,7 @@ async def _spaces(subject: Subject, baseline: _Baseline) -> Finding:
         if (
             growing
             and set(growing[2]) - set(growing[1])
-            and subject.known.traits.protocol == "triton"
+            and subject.capabilities.traits.protocol == "triton"
         ):
             return "fault", f"The text repeats: {_quote(text)}. Set `triton.text: cumulative`."
     if streamed.split() != whole.split() and "".join(streamed.split()) == "".join(whole.split()):
@@ -203,7 +203,7 @@ async def _one_bos(subject: Subject, baseline: _Baseline) -> Finding:
 
 def _own_prompts(subject: Subject, fields: Json) -> dict[str, str]:
     """The prompt by each template that comes with the model, and whose template it is."""
-    model, served = subject.model, subject.known.template
+    model, served = subject.model, subject.capabilities.template
     sources = {}
     if model.config.chat_template and model.config.tokenizer:
         sources["the tokenizer's"] = {"chat_template": None}
@@ -230,7 +230,7 @@ async def _template(subject: Subject, baseline: _Baseline) -> Finding:
             return "skipped", "The server applies its own. A `tokenizer` lets it be compared."
         if abs(surplus) > 1:
             advice = "If the server's is wrong, use `api: completions`"
-            advice = advice if subject.known.traits.raw else "Check the server's template"
+            advice = advice if subject.capabilities.traits.raw else "Check the server's template"
             difference = f"{surplus:+} tokens"
             return "warning", f"The server's differs from the gateway's ({difference}). {advice}."
         return "ok", "The server's gives a prompt of the same length as the gateway's."
@@ -351,7 +351,7 @@ async def _tool_call(subject: Subject, baseline: _Baseline) -> Finding:
         advice = "Turn the server's tool parser on, or use `api: completions` with a `tokenizer`."
         advice = "Set `tool_format`." if subject.renders else advice
         return "fault", f"The call came as text: {_quote(text)}. {advice}"
-    remedy = subject.known.traits.to_keep_tokens if subject.renders else None
+    remedy = subject.capabilities.traits.to_keep_tokens if subject.renders else None
     if is_whole_call and remedy and (markers := special_markers(subject.model)):
         return "fault", f"The call came without {markers[0]}: {_quote(text)}. {remedy}"
     return "warning", f"The model made no whole call: {_quote(answer.written)}."
@@ -385,14 +385,14 @@ def _json(text: str) -> object:
 
 
 async def _leaving(subject: Subject, baseline: _Baseline) -> Finding:
-    known = subject.known
-    if known.traits.protocol == "triton" and not known.decoupled:
+    capabilities = subject.capabilities
+    if capabilities.traits.protocol == "triton" and not capabilities.decoupled:
         return "warning", "The model cannot stream, so it runs to the end. Deploy it decoupled."
-    if known.steps and not known.steps.passes_id and not subject.sends_ids:
+    if capabilities.steps and not capabilities.steps.passes_id and not subject.sends_ids:
         advice = f"{_decoding_advice(subject).removesuffix('.')}, or use the ensemble."
         return "warning", f"A BLS model that gets text runs to the end. {advice}"
     before = await subject.load()
-    limit = min(_LONG_LIMIT, (subject.model.context_length([known]) or 2 * _LONG_LIMIT) // 2)
+    limit = min(_LONG_LIMIT, (subject.model.context_length([capabilities]) or 2 * _LONG_LIMIT) // 2)
     if not await subject.leave("Count from 1 to 500: 1, 2, 3,", limit):
         return "warning", "The answer ended before the client could leave."
     advice = "Point `url` at the server itself: a proxy may keep its connection open."

@@ -95,16 +95,16 @@ class _Copying:
 class Subject:
     """The replica under test. Each request raises `GatewayError` as it would for a client."""
 
-    def __init__(self, runtime: Runtime, replica: Replica, known: Capabilities) -> None:
+    def __init__(self, runtime: Runtime, replica: Replica, capabilities: Capabilities) -> None:
         [self.model] = runtime.models.values()
-        self.known = known
-        self.backend = self.model.backend(known, "chat")
+        self.capabilities = capabilities
+        self.backend = self.model.backend(capabilities, "chat")
         # Whether the gateway writes the prompt. Without any template, only raw prompts work.
         self.renders = self.backend is not None and self.backend.kind == "completion"
         self.chats = not self.renders or self.model.prompter is not None
         # Whether the gateway tokenises and decodes too, for TensorRT-LLM's core model.
         takes_ids = self.backend is not None and "token_ids" in self.backend.handles
-        self.sends_ids = takes_ids and known.traits.protocol == "triton"
+        self.sends_ids = takes_ids and capabilities.traits.protocol == "triton"
         self._runtime = runtime
         self._prober = ReplicaProber(
             runtime.transport, self.model.name, self.model.config, replica.endpoint, replica.config
@@ -112,7 +112,7 @@ class Subject:
         self._tap = self.model.transport = _Tap(runtime.transport)
         # A model that reasons would spend these few tokens on that.
         self.options: Json = {}
-        if self.chats and (self.renders or not known.traits.unknown):
+        if self.chats and (self.renders or not capabilities.traits.unknown):
             self.options["chat_template_kwargs"] = {"enable_thinking": False, "thinking": False}
 
     def fields(self, text: str) -> Json:
@@ -159,7 +159,7 @@ class Subject:
     async def load(self) -> EngineMetrics | None:
         """The replica's own figures, if it has any."""
         with contextlib.suppress(GatewayError):
-            return await self._prober.read_metrics(self.known)
+            return await self._prober.read_metrics(self.capabilities)
         return None
 
     def _body(self, text: str, fields: Json) -> Json:
