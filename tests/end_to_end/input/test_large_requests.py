@@ -71,6 +71,19 @@ def test_every_choice_gets_the_whole_prompt_and_its_own_seed(gateway, triton):
     assert {json.loads(each["sampling_parameters"])["seed"] for each in sent} == {9, 10, 11}
 
 
+def test_large_parts_and_messages_are_joined_as_small_ones_are(gateway, triton):
+    def prompt(text):
+        parts = [{"type": "text", "text": part} for part in (text, "b", "c")]
+        system = [{"role": "system", "content": each} for each in (text, "a")]
+        assert content(chat(gateway, "t", messages=system + said(parts))) == "Hello world"
+        return triton.last.json["text_input"]
+
+    small = prompt("TEXT")
+    assert "TEXT\nb\nc" in small
+    is_alike = prompt(TEXT) == small.replace("TEXT", TEXT)  # A diff of these would take minutes.
+    assert is_alike
+
+
 def test_a_large_answer_of_tokens_is_whole(gateway):
     answer = gateway.http.post("/tokenize", json={"model": "t", "prompt": TEXT})
     assert answer.json()["tokens"] == list(TEXT.encode())
