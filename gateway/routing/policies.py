@@ -246,7 +246,7 @@ class AdaptivePolicy(Policy):
         return (
             self._adaptive.loads[replica.name].allowance > 0
             and replica.health.healthy
-            and replica not in request.tried
+            and all(replica.name != tried.name for tried in request.tried)
             and request.accepts(replica)
         )
 

@@ -67,7 +67,8 @@ class RoutingRequest(Protocol):
     """What the pool needs to know of a request."""
 
     @property
-    def tried(self) -> Collection[Replica]: ...
+    def tried(self) -> Collection[Replica]:
+        """Where it has failed. Compare them by name: they may be from before a reload."""
 
     @property
     def caller(self) -> Caller: ...

@@ -85,7 +85,8 @@ class Blame:
         if len(self._doubts) < 2:
             return False
         *earlier, last = self._doubts
-        alike = [d for d in earlier if d.wording == last.wording and d.replica != last.replica]
+        elsewhere = [doubt for doubt in earlier if doubt.replica.name != last.replica.name]
+        alike = [doubt for doubt in elsewhere if doubt.wording == last.wording]
         if not alike:
             return False
         pair = alike[-1], last

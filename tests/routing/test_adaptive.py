@@ -296,3 +296,16 @@ async def test_low_priority_that_needs_a_replica_kept_for_others_still_gets_it()
         lease.produced()
     assert label(cluster.pool.try_acquire(Ask(caller=BATCH)).replica) != "a"
     assert label(cluster.pool.try_acquire(Ask(caller=BATCH, only="a")).replica) == "a"
+
+
+@pytest.mark.parametrize("reloaded", [False, True])
+@simulated
+async def test_low_priority_that_failed_on_its_own_replicas_gets_one_kept_for_others(reloaded):
+    cluster = await cluster_of("abcd", balance="adaptive")
+    for lease in cluster.hold(3, only="a"):
+        lease.produced()
+    tried = [replica for replica in cluster.pool.replicas if label(replica) != "a"]
+    if reloaded:
+        await cluster.load("abcd", balance="adaptive")
+    lease = await cluster.pool.acquire(Ask(caller=BATCH, tried=tried))
+    assert label(lease.replica) == "a"
