@@ -3,7 +3,6 @@
 import argparse
 import http.client
 import resource
-import select
 import shutil
 import signal
 import sys
@@ -34,6 +33,8 @@ _FAULTS_SHOWN = 10
 _WARM_UP = 0.25  # The share of the requests after which memory should grow no more.
 _MAX_GROWTH = 1.1
 _SPARE_DESCRIPTORS = 6
+# As in real clients, it is below the gateway's, so no request is sent into a closing connection.
+_KEEP_ALIVE = 60
 
 
 class Run:
@@ -60,12 +61,16 @@ class Run:
 
     def _ask_on(self):
         connections = [connect(gateway) for gateway in self.site.gateways]
+        used = [time.monotonic()] * len(connections)
         for number, order in iter(self._next_order, None):
             if number == int(_WARM_UP * self.options.requests):
                 self.warm_megabytes = self.site.megabytes()
             if number and number % 10_000 == 0:
                 print(f"{number} requests, {self.site.megabytes():.0f} MB", file=sys.stderr)
+            if time.monotonic() - used[order.instance] > _KEEP_ALIVE:
+                connections[order.instance].close()
             self._ask(connections[order.instance], order)
+            used[order.instance] = time.monotonic()
         for connection in connections:
             connection.close()
 
@@ -78,8 +83,6 @@ class Run:
     def _ask(self, connection, order):
         began = time.monotonic()
         verdict, evidence, request_id = Verdict.LEFT, None, None
-        if connection.sock and _is_readable(connection.sock):
-            connection.close()  # The gateway has closed it for being idle.
         try:
             pending = _send(connection, order)
             request_id = pending.id
@@ -104,12 +107,6 @@ class Run:
             order, response, waited, lambda model: self.chaos.touched(model, began, ended)
         )
         return verdict, f"{response.status_code} {response.text[-700:]}"
-
-
-def _is_readable(sock):
-    poll = select.poll()
-    poll.register(sock, select.POLLIN)
-    return bool(poll.poll(0))
 
 
 def _send(connection, order):
