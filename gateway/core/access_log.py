@@ -39,6 +39,13 @@ class AccessLog:
         return None if self.cache == "coalesced" else self.generation
 
     @property
+    def is_placed(self) -> bool:
+        """Whether it is past the queue. Another worker's generation is taken to be."""
+        if self.generation is None:
+            return self.cache == "coalesced"
+        return bool(self.generation.attempts) and not self.generation.waiting
+
+    @property
     def tokens(self) -> Usage | None:
         """The usage; or, where the client was told none, what its generation was charged."""
         if self.usage or self.generation is None or self.cache == "coalesced":

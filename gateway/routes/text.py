@@ -128,9 +128,8 @@ class StreamedAnswer:
         pause = self._last_write + self._interval - time.monotonic()
         if pause <= 0:
             pause = self._interval
-            # A queued request may still end as a 429, which a client can act on.
-            generation = self._log.generation
-            if self._call.streaming or not (generation and generation.waiting):
+            # Until a replica has it, it may still end as a 429, which a client can act on.
+            if self._call.streaming or self._log.is_placed:
                 self._send(self._encoder.heartbeat())
             else:
                 pause = min(pause, 1.0)

@@ -86,6 +86,14 @@ def test_no_heartbeat_hides_the_queues_429(beating, stage):
     running.leave()
 
 
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_no_heartbeat_hides_a_refusal_on_the_way_to_the_queue(stage, temperature):
+    fleet = Fleet(stage, {"server": {"heartbeat": 0.001}})
+    model = fleet.serve(stage.start(Vllm()), api="completions")
+    slow_and_too_long = "word " * 400_000
+    assert model.ask(True, slow_and_too_long, temperature=temperature).status == 400
+
+
 def test_followers_get_heartbeats(beating, stage):
     only, gate = stage.start(Vllm()), Gate()
     model = beating.serve(only)
