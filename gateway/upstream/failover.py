@@ -35,6 +35,7 @@ _PATIENCE_AFTER_MOVE = 30.0
 _VARYING = re.compile(r"\b[\w.:-]*\d[\w.:-]*")
 _MAX_DETAIL = 2000
 _REQUESTS_FAULT = "The request failed alike on two replicas that serve others."
+_OUT_OF_TRIES = f"The request is not retried, since it has failed {_MAX_FAILURES} times."
 _REFUSED = "The replica refused the request."
 
 
@@ -241,6 +242,7 @@ class _Retry:
         if len(task.tried) < tried:
             blame.failures = min(blame.failures, len(task.tried))
         if blame.is_out_of_tries:
+            error.message = f"{_OUT_OF_TRIES} {error.message}"
             return False
         await blame.look_at(failed, error.outcome)
         task.tried[:] = [old for old in task.tried if not self._has_come_back(old)]

@@ -215,7 +215,9 @@ def test_a_request_that_kills_replicas_stops_at_three(fleet, transport, stage):
     pending = model.send()
     for _ in range(3):
         wait_for(lambda: [each for each in replicas if each.running and each.in_flight])[0].stop()
-    assert pending.answer().status in (502, 503)
+    answer = pending.answer()
+    assert answer.status in (502, 503)
+    assert "since it has failed 3 times" in answer.error
     assert sum(len(replica.requests) for replica in replicas) == 5 + 3
 
 
