@@ -30,8 +30,11 @@ _SABOTAGES = {
 }
 _MARKS = ("retries", "resumes", "fallback", "queued_ms")
 _FAULTS_SHOWN = 10
-_WARM_UP = 0.25  # The share of the requests after which memory should grow no more.
-_MAX_GROWTH = 1.1
+# Allocators keep some of what an outsized body took, which would hide a leak or look like one.
+# So those are sent during this share of the requests, and memory should grow no more after it.
+_WARM_UP = 0.5
+_MAX_GROWTH = 1.05
+_TIME_TO_FREE = 5
 _SPARE_DESCRIPTORS = 6
 # As in real clients, it is below the gateway's, so no request is sent into a closing connection.
 _KEEP_ALIVE = 60
@@ -49,14 +52,15 @@ class Run:
     def play(self):
         with ThreadPoolExecutor(self.options.clients + 30) as threads:
             tormentors = self.chaos.run(threads)
-            tormentors.append(threads.submit(self.outsized.run, self.chaos.done))
+            self._outsizing = threads.submit(self.outsized.run)
             try:
                 for client in [threads.submit(self._ask_on) for _ in range(self.options.clients)]:
                     client.result()
             finally:
                 self.orders.clear()
                 self.chaos.stop()
-        for tormentor in tormentors:
+                self.outsized.done.set()
+        for tormentor in (*tormentors, self._outsizing):
             tormentor.result()
 
     def _ask_on(self):
@@ -64,6 +68,9 @@ class Run:
         used = [time.monotonic()] * len(connections)
         for number, order in iter(self._next_order, None):
             if number == int(_WARM_UP * self.options.requests):
+                self.outsized.done.set()
+                self._outsizing.result()
+                time.sleep(_TIME_TO_FREE)
                 self.warm_megabytes = self.site.megabytes()
             if number and number % 10_000 == 0:
                 print(f"{number} requests, {self.site.megabytes():.0f} MB", file=sys.stderr)

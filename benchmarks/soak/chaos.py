@@ -15,7 +15,8 @@ _DEATH = (0, 3)
 _DURATIONS = {"kill": _DEATH, "freeze": (0.1, 16), "hang": (0.1, 22)}
 _WAYS = {
     "kill": ("kill", "start"),
-    "restart": ("kill", "start"),
+    # All at once: a request under which three die in turn is rightly taken for the cause.
+    "restart": ("crash", "restart"),
     "freeze": ("freeze", "thaw"),
     "hang": ("hang", "unhang"),
 }

@@ -5,6 +5,7 @@ import gzip
 import http.client
 import json
 import random
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.soak.judging import Verdict
@@ -52,13 +53,14 @@ def _bodies():
 class OutsizedClient:
     def __init__(self, site, seed):
         self.results = []  # For each request: its verdict, its kind, and what came back.
+        self.done = threading.Event()
         self._site, self._chance = site, random.Random(f"{seed} outsized")
         self._bodies = _bodies()
 
-    def run(self, done):
-        """Send each kind in turn, until the event `done`."""
+    def run(self):
+        """Send each kind in turn, until `done` is set."""
         turn = 0
-        while not done.wait(self._chance.uniform(*_PAUSE)):
+        while not self.done.wait(self._chance.uniform(*_PAUSE)):
             kind = list(self._bodies)[turn % len(self._bodies)]
             gateway, count = self._chance.choice(self._site.gateways), self._bodies[kind][-1]
             with ThreadPoolExecutor(count) as threads:

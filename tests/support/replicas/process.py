@@ -45,6 +45,14 @@ class ReplicaProcess:
         self._process.wait()
         self._channel.close()
 
+    def crash(self):
+        """Kill it without waiting, so that several can die at once. `restart` must follow."""
+        self._process.kill()
+
+    def restart(self):
+        self.kill()
+        self.start()
+
     def freeze(self):
         self._process.send_signal(signal.SIGSTOP)
 
