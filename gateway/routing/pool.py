@@ -153,17 +153,17 @@ class Pool:
         """Whether a replica is left to try, even one that is full or looks down."""
         return any(self._current()._selector.eligible(request))
 
-    async def is_worth_waiting(self, request: RoutingRequest, suspect: Replica | None) -> bool:
+    async def is_worth_waiting(self, request: RoutingRequest, suspects: Sequence[Replica]) -> bool:
         """Whether a request that has run out of replicas should wait for one to come back.
 
-        `suspect` may have died under the request, and ejected replicas under others. They are
-        probed first.
+        `suspects` may have died since the request tried them, and ejected replicas under others.
+        They are probed first.
         """
-        pool, suspect_name = self._current(), suspect.name if suspect else None
+        pool, suspected = self._current(), {replica.name for replica in suspects}
         if not pool._may_hold(request):
             return False
         up = list(filter(_is_up, pool._selector.weighted))
-        if any(r.health.state is not State.EJECTED and r.name != suspect_name for r in up):
+        if any(r.health.state is not State.EJECTED and r.name not in suspected for r in up):
             return False
         await asyncio.gather(*(pool._replicas.passes_probe(r, _PROBE_PATIENCE) for r in up))
         return not any(map(_is_up, self._current()._selector.weighted))

@@ -33,6 +33,7 @@ _CANARY_PATIENCE = 3.0
 _PATIENCE_AFTER_MOVE = 30.0
 # Addresses, ids and counts, which differ between two reports of the same error.
 _VARYING = re.compile(r"\b[\w.:-]*\d[\w.:-]*")
+_SIGNS_OF_OUTAGE = (Outcome.FAILED, Outcome.UNREACHABLE)
 _MAX_DETAIL = 2000
 _REQUESTS_FAULT = "The request failed alike on two replicas that serve others."
 _OUT_OF_TRIES = f"The request is not retried, since it has failed {_MAX_FAILURES} times."
@@ -249,8 +250,8 @@ class _Retry:
         if pool.has_other(task) and pool.may_retry(error.outcome, lease):
             return True
         # Waiting for a pool that is down adds no load, so it needs none of the retry budget.
-        may_be_gone = error.outcome is Outcome.FAILED or isinstance(error, ReplicaLoading)
-        if not await pool.is_worth_waiting(task, failed if may_be_gone else None):
+        may_be_gone = error.outcome in _SIGNS_OF_OUTAGE or isinstance(error, ReplicaLoading)
+        if not await pool.is_worth_waiting(task, task.tried if may_be_gone else ()):
             return False
         task.tried.clear()
         blame.failures += error.outcome is not Outcome.FAILED

@@ -65,9 +65,9 @@ async def test_a_fallback_that_comes_up_ends_the_wait():
 async def test_a_failed_request_waits_only_if_its_replica_has_gone():
     cluster = await cluster_of("a")
     [replica] = cluster.pool.replicas
-    assert not await cluster.pool.is_worth_waiting(Ask(), replica)
+    assert not await cluster.pool.is_worth_waiting(Ask(), [replica])
     cluster.servers["a"].fault = REFUSED
-    assert await cluster.pool.is_worth_waiting(Ask(), replica)
+    assert await cluster.pool.is_worth_waiting(Ask(), [replica])
     asyncio.get_running_loop().call_later(3, setattr, cluster.servers["a"], "fault", None)
     await cluster.pool.acquire(Ask(), after_outage=True)
     assert cluster.states == ["healthy"]
@@ -79,7 +79,7 @@ async def test_replicas_that_were_ejected_as_they_died_do_not_count_as_up():
     cluster.finish(3, Outcome.FAILED, only="b")
     assert cluster.states == ["healthy", "ejected"]
     cluster.servers["a"].fault = cluster.servers["b"].fault = REFUSED
-    assert await cluster.pool.is_worth_waiting(Ask(), cluster.pool.replicas[0])
+    assert await cluster.pool.is_worth_waiting(Ask(), cluster.pool.replicas[:1])
 
 
 @simulated

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.asking import chat, content
-from tests.support.fleet import status
+from tests.support.fleet import preferred, status
 from tests.support.process import wait_for
-from tests.support.replicas import HANG, Vllm
+from tests.support.replicas import HANG, Fail, Vllm
 
 PATIENT = {"queue": {"wait_for_replica": "60s"}}
 
@@ -46,6 +46,26 @@ def test_a_pools_restart_does_not_need_the_retry_budget(stage):
         wait_for(lambda: queued(gateway) + sum(answer.done() for answer in answers) == 4)
         first.start()
         assert [content(answer.result()) for answer in answers] == ["Hello world"] * 4
+
+
+@pytest.mark.parametrize("spares", [0, 1])
+def test_a_request_waits_though_a_replica_that_it_left_has_died_unseen(stage, spares):
+    first, second, *rest = replicas = [stage.start(Vllm()) for _ in range(2 + spares)]
+    first.always(Fail())
+    second.always(HANG)
+    backends = [preferred(first), {"url": second.url, "weight": 1000}, *(r.url for r in rest)]
+    model = {"backends": backends, "health": {"interval": "1h"}, **PATIENT}
+    gateway = stage.gateway({"models": {"m": model}})
+    with ThreadPoolExecutor() as threads:
+        answer = threads.submit(chat, gateway)
+        wait_for(lambda: second.in_flight)
+        for replica in (first, *rest, second):
+            replica.stop()
+        wait_for(lambda: queued(gateway) or answer.done())
+        for replica in replicas:
+            replica.always("back")
+            replica.start()
+        assert content(answer.result()) == "back"
 
 
 def test_a_503_without_a_wait_says_when_to_come_back_too(stage):
