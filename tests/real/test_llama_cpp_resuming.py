@@ -8,7 +8,9 @@ from tests.support.fleet import Served, preferred
 
 pytestmark = pytest.mark.real
 
-QUESTION = "List five kinds of fruit, each on a line of its own with a short description."
+# Reading text rounds otherwise than writing it, by about 0.01 in log-probability. In this answer
+# every token leads by 0.5, so no tie can tip on the second replica.
+QUESTION = "List the twelve months of the year, each on a line of its own."
 OPTIONS = {"temperature": 0, "max_tokens": 48}
 NO_STORE = {"cache-control": "no-store"}
 
