@@ -8,8 +8,8 @@ from tests.support.fleet import Served, preferred
 
 pytestmark = pytest.mark.real
 
-# Reading text rounds otherwise than writing it, by about 0.01 in log-probability. In this answer
-# every token leads by 0.5, so no tie can tip on the second replica.
+# Prefill and decoding differ by about 0.01 in log-probability, enough to flip a near tie.
+# In this answer every token leads by 0.5 or more.
 QUESTION = "List the twelve months of the year, each on a line of its own."
 OPTIONS = {"temperature": 0, "max_tokens": 48}
 NO_STORE = {"cache-control": "no-store"}
