@@ -25,7 +25,7 @@ from tests.support.stories import Story
 _SABOTAGES = {
     "impostor": "one replica of each pool writes other answers",
     "cut": "answers lose their end on the way to the client",
-    "outage": "every replica of a pool may be out at once",
+    "outage": "two pools stay down for longer than a request waits",
     "leak": "a client never leaves",
 }
 _MARKS = ("retries", "resumes", "fallback", "queued_ms")
@@ -43,7 +43,7 @@ _KEEP_ALIVE = 60
 class Run:
     def __init__(self, site, options):
         self.site, self.options = site, options
-        self.chaos = Chaos(site, options.seed, ruthless=options.sabotage == "outage")
+        self.chaos = Chaos(site, options.seed, outage=options.sabotage == "outage")
         self.orders = deque(enumerate(make_orders(options.seed, options.requests)))
         self.results = []  # For each request: its verdict, id and order, and what came back.
         self.outsized = OutsizedClient(site, options.seed)

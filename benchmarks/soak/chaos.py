@@ -11,6 +11,7 @@ from math import inf
 _RECOVERY = 5
 _PAUSE = (2, 14)
 _DEATH = (0, 3)
+_OUTAGE = 15  # Longer than a request waits for a replica.
 # Both shorter and longer than it takes to find a replica frozen, or hung.
 _DURATIONS = {"kill": _DEATH, "freeze": (0.1, 16), "hang": (0.1, 22)}
 _WAYS = {
@@ -40,16 +41,16 @@ class Chaos:
     """One replica of a pool is spared, so that a request always has somewhere to go.
 
     The exception is a restart of the whole pool, which is shorter than a request waits for one.
-    If `ruthless`, nothing is spared.
+    With `outage`, the first restart comes at once, and takes longer than that.
     """
 
-    def __init__(self, site, seed, ruthless=False):
+    def __init__(self, site, seed, outage=False):
         self.faults = []
         self.reloads = 0
         self._site, self._seed = site, seed
         self.done = threading.Event()
         self._lock = threading.Lock()
-        self._ruthless = ruthless
+        self._outage = outage
         self._hurt = set()
         self._restarting = set()
 
@@ -90,13 +91,18 @@ class Chaos:
 
     def _restart(self, name, pool):
         chance = random.Random(f"{self._seed} {name} restart")
+        if self._outage:
+            self._take_down(name, pool, _OUTAGE)
         while not self.done.wait(chance.uniform(*_PAUSE_BETWEEN_RESTARTS)):
-            with self._lock:
-                self._restarting.add(name)
-            while self._hurt.intersection(pool):
-                time.sleep(0.1)
-            self._harm(Fault(name, "restart", time.monotonic()), pool, chance.uniform(*_DEATH))
-            self._restarting.remove(name)
+            self._take_down(name, pool, chance.uniform(*_DEATH))
+
+    def _take_down(self, name, pool, duration):
+        with self._lock:
+            self._restarting.add(name)
+        while self._hurt.intersection(pool):
+            time.sleep(0.1)
+        self._harm(Fault(name, "restart", time.monotonic()), pool, duration)
+        self._restarting.remove(name)
 
     def _harm(self, fault, servers, duration):
         harm, cure = _WAYS[fault.kind]
@@ -114,7 +120,7 @@ class Chaos:
             if name in self._restarting:
                 return False
             others = set(pool) - {server}
-            if others and others <= self._hurt and not self._ruthless:
+            if others and others <= self._hurt:
                 return False
             self._hurt.add(server)
             return True

@@ -60,7 +60,8 @@ class OutsizedClient:
     def run(self):
         """Send each kind in turn, until `done` is set."""
         turn = 0
-        while not self.done.wait(self._chance.uniform(*_PAUSE)):
+        # The first goes at once, or a short run might send none.
+        while not self.done.wait(self._chance.uniform(*_PAUSE) if turn else 0):
             kind = list(self._bodies)[turn % len(self._bodies)]
             gateway, count = self._chance.choice(self._site.gateways), self._bodies[kind][-1]
             with ThreadPoolExecutor(count) as threads:
